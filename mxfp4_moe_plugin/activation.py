@@ -1,0 +1,64 @@
+"""The gated activation between a layer's two stages."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+
+# Each kind's constants, with their defaults.
+_CONSTANTS: dict[str, dict[str, float | None]] = {
+    "silu": {"limit": None},
+    "swiglu_oai": {"limit": 7.0, "alpha": 1.702, "beta": 1.0},
+    "situ": {"beta": 1.0, "linear_beta": None},
+}
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A kind of activation and its constants.
+
+    - `silu`: `gate * sigmoid(gate) * up`.
+    - `swiglu_oai`: `gate * sigmoid(alpha * gate) * (up + beta)`; by default `alpha` is 1.702,
+      `beta` 1 and `limit` 7.
+    - `situ`: `beta * tanh(gate / beta) * sigmoid(gate) * up`; `beta` is 1 by default. With
+      `linear_beta`, `up` becomes `linear_beta * tanh(up / linear_beta)`.
+
+    `limit` first clamps `gate` from above and `up` from both sides.
+    """
+
+    kind: str = "silu"
+    _: KW_ONLY
+    limit: float | None = None
+    alpha: float | None = None
+    beta: float | None = None
+    linear_beta: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kind, str) or self.kind not in _CONSTANTS:
+            raise ValueError(f"kind must be one of {', '.join(_CONSTANTS)}, not {self.kind!r}")
+        defaults = _CONSTANTS[self.kind]
+        for name in ("limit", "alpha", "beta", "linear_beta"):
+            value = getattr(self, name)
+            if value is None:
+                object.__setattr__(self, name, defaults.get(name))
+                continue
+            if name not in defaults:
+                raise ValueError(f"{self.kind} takes {' and '.join(defaults)}, not {name}")
+            if not isinstance(value, int | float) or not math.isfinite(value):
+                raise ValueError(f"{name} must be a finite number, not {value!r}")
+            if value <= 0 and (self.kind, name) != ("swiglu_oai", "beta"):
+                raise ValueError(f"{name} must be positive, not {value!r}")
+            object.__setattr__(self, name, float(value))
+
+
+def activate(activation: Activation, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """Apply `activation`. This is its definition; kernels are checked against it."""
+    limit, beta, linear_beta = activation.limit, activation.beta, activation.linear_beta
+    if activation.kind == "situ":
+        assert beta is not None
+        if linear_beta is not None:
+            up = linear_beta * torch.tanh(up / linear_beta)
+        return beta * torch.tanh(gate / beta) * torch.sigmoid(gate) * up
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return gate * torch.sigmoid((activation.alpha or 1.0) * gate) * (up + (beta or 0.0))

@@ -1,0 +1,68 @@
+"""What a backend provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from mxfp4_moe_plugin.layer import Batch, Layer, Packed
+from mxfp4_moe_plugin.layouts.base import Layout
+from mxfp4_moe_plugin.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """One backend's choices for a call. Subclasses add theirs and validate them."""
+
+    backend: ClassVar[str]
+    precision: str
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """The backend's own fields, as a plan file holds them."""
+        return {name: value for name, value in asdict(self).items() if name != "precision"}
+
+    def __str__(self) -> str:
+        choices = (f"{name}={value}" for name, value in self.choices.items())
+        return " ".join((self.backend, self.precision, *choices))
+
+
+class Backend(ABC):
+    """Runs layers that equal `layer`. Holds no weights, and no GPU buffer between calls."""
+
+    name: ClassVar[str]
+    revision: ClassVar[int]  # raised when tuned plans stop describing the kernels
+    capturable: ClassVar[bool]  # in a CUDA graph
+    max_top_k: ClassVar[int]
+    layout: Layout
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        self.layer = layer
+
+    @classmethod
+    @abstractmethod
+    def why_not(cls, layer: Layer) -> str | None:
+        """Why this backend cannot run `layer` here, or None if it can."""
+
+    @classmethod
+    @abstractmethod
+    def make_plan(cls, precision: str, choices: dict[str, Any]) -> Plan:
+        """The plan that has these `Plan.choices`. Bad ones raise ValueError or TypeError."""
+
+    @abstractmethod
+    def default_plans(self) -> Sequence[Plan]:
+        """Every plan that `default_plan` can return."""
+
+    @abstractmethod
+    def default_plan(self, tokens: int, top_k: int) -> Plan:
+        """The plan for a call that no plan file covers."""
+
+    @abstractmethod
+    def prepare(self, plans: Sequence[Plan]) -> None:
+        """Compile and load whatever `run` needs for these plans."""
+
+    @abstractmethod
+    def run(self, plan: Plan, packed: Packed, batch: Batch) -> torch.Tensor:
+        """The layer's output, in a new tensor of `batch.x`'s shape and dtype."""

@@ -1,0 +1,100 @@
+"""Chooses a layer's backend once, and its plan at each call."""
+
+import functools
+import logging
+
+import torch
+
+from mxfp4_moe_plugin.backends import BACKENDS
+from mxfp4_moe_plugin.backends.base import Backend, Plan
+from mxfp4_moe_plugin.backends.reference import ReferenceBackend, evaluate
+from mxfp4_moe_plugin.layer import Batch, Layer, Packed, Weights
+from mxfp4_moe_plugin.mxfp4 import check_scales
+from mxfp4_moe_plugin.plans.table import PlanTable
+from mxfp4_moe_plugin.settings import Settings
+from mxfp4_moe_plugin.verify import StartupCheck, compare
+
+logger = logging.getLogger(__name__)
+
+
+def choose_backend(layer: Layer, name: str) -> type[Backend]:
+    """The backend called `name`, or for "auto" the fastest that can run `layer`."""
+    if name != "auto":
+        if name not in BACKENDS:
+            raise ValueError(
+                f"this release has no backend {name!r}; choose auto, {', '.join(BACKENDS)}"
+            )
+        if reason := BACKENDS[name].why_not(layer):
+            raise ValueError(f"the {name} backend cannot run this layer: {reason}; choose auto")
+        return BACKENDS[name]
+
+    reasons = {backend: backend.why_not(layer) for backend in BACKENDS.values()}
+    chosen = next(backend for backend, reason in reasons.items() if reason is None)
+    if chosen is ReferenceBackend and layer.device.type != "cpu":
+        refusals = "; ".join(f"{b.name}: {reason}" for b, reason in reasons.items() if reason)
+        logger.warning("mxfp4_moe: using the slow reference backend (%s)", refusals)
+    return chosen
+
+
+class Dispatcher:
+    """Serves every layer that equals `layer`. It owns no weights: each call brings them."""
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        self.layer = layer
+        self.backend = choose_backend(layer, settings.backend)(layer, settings)
+        self.table = PlanTable(self.backend, settings)
+        # The reference is what others are compared with.
+        self._verify = "off" if isinstance(self.backend, ReferenceBackend) else settings.verify
+        self._started = False
+
+    def allocate(self) -> Weights:
+        """Zeroed plain tensors to fill and hand to `load`."""
+        return self.backend.layout.allocate(self.layer.shape, self.layer.device)
+
+    def load(self, weights: Weights) -> Packed:
+        """Pack `weights`, which it may overwrite. The first call compiles and checks each plan."""
+        check_scales("w13_scale", weights.w13_scale)
+        check_scales("w2_scale", weights.w2_scale)
+        if self._started:
+            return self.backend.layout.pack(weights)
+
+        self.backend.prepare(self.table.plans())
+        check = None if self._verify == "off" else StartupCheck(self.layer, weights)
+        packed = self.backend.layout.pack(weights)
+        if check:
+            check.run(self.backend, self.table.plans(), packed)
+        self._started = True
+        return packed
+
+    def plan(self, tokens: int, top_k: int) -> Plan:
+        if not 1 <= top_k <= self.backend.max_top_k:
+            raise ValueError(
+                f"the {self.backend.name} backend takes a top-k of 1 to "
+                f"{self.backend.max_top_k}, not {top_k}"
+            )
+        return self.table.choose(tokens, top_k)
+
+    def run(self, packed: Packed, batch: Batch) -> torch.Tensor:
+        batch.check(self.layer)
+        plan = self.plan(*batch.topk_ids.shape)
+        out = self.backend.run(plan, packed, batch)
+        if self._verify == "always" and not torch.cuda.is_current_stream_capturing():
+            compare(self.layer, plan, out, evaluate(self.layer, self.backend.layout, packed, batch))
+        return out
+
+    def describe(self, top_k: int, max_tokens: int) -> str:
+        """One line that names the backend, the precision and the plans."""
+        plans = "; ".join(
+            f"{tokens[0]}-{tokens[-1]} tokens: {plan}"
+            for tokens, plan in self.table.ranges(top_k, max_tokens)
+        )
+        return (
+            f"backend {self.backend.name}, precision {self.layer.precision}, "
+            f"{self.layer.shape}, top-{top_k}; plans: {plans}"
+        )
+
+
+@functools.cache
+def shared_dispatcher(layer: Layer, settings: Settings) -> Dispatcher:
+    """One dispatcher for all of a model's equal layers, so that start-up runs once per shape."""
+    return Dispatcher(layer, settings)

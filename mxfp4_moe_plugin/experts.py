@@ -1,0 +1,127 @@
+"""The public MoE layer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from mxfp4_moe_plugin.activation import Activation
+from mxfp4_moe_plugin.backends.base import Plan
+from mxfp4_moe_plugin.dispatch import Dispatcher
+from mxfp4_moe_plugin.layer import Batch, Layer, Shape, Weights
+from mxfp4_moe_plugin.layouts import aiter
+from mxfp4_moe_plugin.mxfp4 import CODE_DTYPES, SCALE_DTYPES, as_bytes
+from mxfp4_moe_plugin.settings import Settings
+
+_SILU = Activation("silu")
+
+
+class Experts:
+    """The routed experts of one MoE layer, on the device of their weights. For inference only.
+
+    The weights are copied, so the arguments may be freed. Kernels are compiled and checked
+    here; calls never sync with the host, so a CUDA graph can capture them.
+
+    Args:
+        w13: gate and up codes `[E, 2I, H/2]`, gate rows first.
+        w13_scale: their scales `[E, 2I, H/32]`.
+        w2: down codes `[E, H, I/2]`.
+        w2_scale: their scales `[E, H, I/32]`.
+        layout: "plain", or "aiter" for codes from `shuffle_weight(w, (16, 16))` and scales from
+            `e8m0_shuffle` of all experts' rows stacked.
+        precision: of the GEMMs' inputs: "bf16", "fp8" or "mxfp4".
+        activation: what joins gate and up.
+        expert_map: for each global expert id, its index in these weights or -1.
+        backend: a backend's name, or "auto": `MXFP4_MOE_BACKEND`, else the fastest.
+    """
+
+    def __init__(
+        self,
+        w13: torch.Tensor,
+        w13_scale: torch.Tensor,
+        w2: torch.Tensor,
+        w2_scale: torch.Tensor,
+        *,
+        layout: str = "plain",
+        precision: str = "bf16",
+        activation: Activation = _SILU,
+        expert_map: torch.Tensor | Sequence[int] | None = None,
+        backend: str = "auto",
+    ) -> None:
+        if layout not in ("plain", "aiter"):
+            raise ValueError(f"layout must be plain or aiter, not {layout!r}")
+        shape = Shape.of(w13)
+        given = _checked_weights(Weights(w13, w13_scale, w2, w2_scale), shape, layout)
+        self._expert_map = _checked_map(expert_map, shape.experts, w13.device)
+
+        settings = Settings.from_env()
+        if backend != "auto":
+            settings = replace(settings, backend=backend)
+        global_experts = shape.experts if self._expert_map is None else len(self._expert_map)
+        layer = Layer(shape, global_experts, w13.device, precision, activation)
+        self._dispatcher = Dispatcher(layer, settings)
+
+        weights = self._dispatcher.allocate()
+        for target, source in zip(weights, given, strict=True):
+            target.copy_(source)
+        if layout == "aiter":
+            for codes in (*weights.w13, *weights.w2):  # an expert at a time bounds the memory
+                codes.copy_(aiter.unshuffle_weight(codes))
+        self._packed = self._dispatcher.load(weights)
+
+    def __call__(
+        self, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor
+    ) -> torch.Tensor:
+        """The weighted sum of each token's experts, as a new `[tokens, H]` tensor of x's dtype.
+
+        An id of -1, out of range or on another rank adds nothing.
+        """
+        batch = Batch(x, topk_weights, topk_ids, self._expert_map)
+        return self._dispatcher.run(self._packed, batch)
+
+    def plan(self, tokens: int, top_k: int) -> Plan:
+        """The plan of such a call. Its `backend`, `precision` and `str()` are public."""
+        if not (isinstance(tokens, int) and isinstance(top_k, int)) or tokens < 0:
+            raise ValueError(f"tokens and top_k must be counts, not {tokens!r} and {top_k!r}")
+        return self._dispatcher.plan(tokens, top_k)
+
+
+def _checked_weights(given: Weights, shape: Shape, layout: str) -> Weights:
+    """`given` as uint8 tensors of the plain sizes. Shuffled scales come back unshuffled."""
+    tensors = []
+    for name, tensor, size in zip(Weights._fields, given, shape.plain_sizes, strict=True):
+        is_scale = name.endswith("_scale")
+        tensor = as_bytes(name, tensor, SCALE_DTYPES if is_scale else CODE_DTYPES)
+        if tensor.device != given.w13.device:
+            raise ValueError(f"{name} is on {tensor.device}; move it to {given.w13.device}")
+        if is_scale and layout == "aiter":
+            # Engines view shuffled scales as [E, N, -1], which leaves their bytes in place.
+            stacked = tensor.flatten(0, 1) if tensor.ndim == 3 else tensor
+            try:
+                tensor = aiter.unshuffle_scale(stacked, size[0] * size[1], size[2]).view(size)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+        if tensor.shape != size:
+            raise ValueError(
+                f"{name} must have the shape {list(size)} to match w13 ({shape}), "
+                f"not {list(tensor.shape)}"
+            )
+        tensors.append(tensor)
+    return Weights(*tensors)
+
+
+def _checked_map(
+    expert_map: torch.Tensor | Sequence[int] | None, experts: int, device: torch.device
+) -> torch.Tensor | None:
+    if expert_map is None:
+        return None
+    entries = expert_map.tolist() if hasattr(expert_map, "tolist") else expert_map
+    if not isinstance(entries, Sequence) or not entries:
+        raise ValueError("expert_map must be a 1-D tensor or a list, with an entry per global id")
+    for global_id, index in enumerate(entries):
+        if type(index) is not int or not -1 <= index < experts:
+            raise ValueError(
+                f"expert_map[{global_id}] is {index!r}; it must be -1 or the index of one of "
+                f"the {experts} local experts"
+            )
+    return torch.tensor(entries, dtype=torch.int32, device=device)

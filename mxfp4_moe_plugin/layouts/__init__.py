@@ -1,0 +1,1 @@
+"""Weight layouts. Each owns its byte order, which depends on shapes and never on values."""

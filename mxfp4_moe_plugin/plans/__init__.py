@@ -1,0 +1,1 @@
+"""Plan files, and the choice of a plan from the token count."""

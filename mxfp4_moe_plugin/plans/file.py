@@ -1,0 +1,97 @@
+"""The plan file format, as docs/plans.md describes it."""
+
+import json
+from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from mxfp4_moe_plugin.layer import PRECISIONS
+
+VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """A plan, with the GPU, layer and token range that it is for."""
+
+    gpu: str
+    experts: int
+    global_experts: int | None = None  # None: as `experts`
+    hidden: int
+    intermediate: int
+    top_k: int
+    min_tokens: int = 1
+    max_tokens: int | None = None  # None: no limit
+    backend: str
+    precision: str
+    revision: int
+    measured: bool
+    plan: dict[str, Any]  # only its backend can read this, and only at the same revision
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type in (int, int | None):
+                if value is not field.default and (type(value) is not int or value < 1):
+                    raise ValueError(f"{field.name} must be a positive integer, not {value!r}")
+            elif field.type is bool:
+                if not isinstance(value, bool):
+                    raise ValueError(f"{field.name} must be true or false, not {value!r}")
+            elif field.type is str and not isinstance(value, str):
+                raise ValueError(f"{field.name} must be a string, not {value!r}")
+        for name in ("backend", "precision"):
+            object.__setattr__(self, name, getattr(self, name).strip().lower())
+        if not isinstance(self.plan, dict):
+            raise ValueError(f"plan must be an object, not {self.plan!r}")
+        if self.precision not in PRECISIONS:
+            raise ValueError(
+                f"precision must be one of {', '.join(PRECISIONS)}, not {self.precision!r}"
+            )
+        if self.max_tokens is not None and self.max_tokens < self.min_tokens:
+            raise ValueError(f"max_tokens {self.max_tokens} is below min_tokens {self.min_tokens}")
+
+    def covers(self, tokens: int, top_k: int) -> bool:
+        return top_k == self.top_k and self.min_tokens <= tokens <= (self.max_tokens or tokens)
+
+
+def parse(content: bytes, source: Path) -> list[Entry]:
+    """The entries of a plan file. `source` names it in errors."""
+    try:
+        document = json.loads(content)  # given bytes, it handles a BOM and UTF-16
+    except ValueError as error:
+        raise ValueError(f"{source} is not valid JSON ({error}); see docs/plans.md") from None
+    if not isinstance(document, dict) or "version" not in document:
+        raise ValueError(f'{source} is not a plan file: it has no "version"; see docs/plans.md')
+    if document["version"] != VERSION:
+        raise ValueError(
+            f"{source} has version {document['version']!r}, and this release reads version "
+            f"{VERSION}; upgrade mxfp4-moe-plugin"
+        )
+    if not isinstance(document.get("entries"), list):
+        raise ValueError(f'{source} needs a list of "entries"; see docs/plans.md')
+    entries = []
+    for number, record in enumerate(document["entries"], 1):
+        try:
+            entries.append(_parse_entry(record))
+        except ValueError as error:
+            raise ValueError(f"{source}, entry {number}: {error}") from None
+    return entries
+
+
+def builtin_files() -> list[Path]:
+    """The plan files that ship in the wheel; in a checkout, those of configs/plans."""
+    here = Path(__file__).parent
+    folder = here / "builtin" if (here / "builtin").is_dir() else here.parents[1] / "configs/plans"
+    return sorted(folder.glob("*.json"))
+
+
+def _parse_entry(record: Any) -> Entry:
+    if not isinstance(record, dict):
+        raise ValueError(f"it must be an object, not {record!r}")
+    known = [field.name for field in fields(Entry)]
+    if unknown := [key for key in record if key not in known]:
+        raise ValueError(f"unknown key {unknown[0]!r}; the keys are {', '.join(known)}")
+    required = [field.name for field in fields(Entry) if field.default is MISSING]
+    if missing := [key for key in required if key not in record]:
+        raise ValueError(f"it lacks {', '.join(missing)}")
+    return Entry(**record)

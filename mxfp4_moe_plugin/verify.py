@@ -1,0 +1,66 @@
+"""Comparing a backend's output with the reference, row by row."""
+
+from collections.abc import Sequence
+
+import torch
+
+from mxfp4_moe_plugin.backends.base import Backend, Plan
+from mxfp4_moe_plugin.backends.reference import evaluate
+from mxfp4_moe_plugin.layer import Batch, Layer, Packed, Weights
+from mxfp4_moe_plugin.layouts.plain import PlainLayout
+
+# Relative L2 error of one row. Rounding gives about 0.003; one wrong tile in 28 gives over 0.1.
+ROW_TOLERANCE = 0.02
+
+_TRIAL_TOKENS = (1, 7, 40, 333)  # from one row to several blocks of rows for each expert
+_TRIAL_TOP_K = 2
+
+
+class VerificationError(RuntimeError):
+    """A plan's output differs from the reference."""
+
+
+def row_errors(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Each row's relative L2 error: infinite for a stray NaN, 0 where the reference overflows."""
+    dtype = torch.finfo(got.dtype)
+    comparable = expected.to(got.dtype).isfinite().all(-1)
+    distance = (got.double() - expected.double()).norm(dim=-1).nan_to_num(torch.inf, torch.inf)
+    # Below its smallest normal number, the output's dtype cannot hold a relative error.
+    size = expected.double().norm(dim=-1).clamp_min(dtype.tiny * got.shape[-1] ** 0.5)
+    return torch.where(comparable, distance / size, 0)
+
+
+def compare(layer: Layer, plan: Plan, got: torch.Tensor, expected: torch.Tensor) -> None:
+    errors = row_errors(got, expected)
+    if errors.numel() and errors.max() > ROW_TOLERANCE:
+        raise VerificationError(
+            f"plan [{plan}] is wrong for {layer.shape}: row {int(errors.argmax())} of {len(got)} "
+            f"differs from the reference by {errors.max():.1%} (limit {ROW_TOLERANCE:.0%}). "
+            "Report this with your GPU and versions. MXFP4_MOE_BACKEND=reference is right but slow."
+        )
+
+
+class StartupCheck:
+    """Keeps a few experts from before packing, so that the check covers the layout as well."""
+
+    def __init__(self, layer: Layer, weights: Weights) -> None:
+        last = layer.shape.experts - 1
+        experts = torch.tensor(sorted({0, last // 2, last}), device=layer.device)
+        sample = tuple(tensor[experts] for tensor in weights)
+
+        self._layer = layer
+        self._trials: list[tuple[Batch, torch.Tensor]] = []
+        generator = torch.Generator().manual_seed(0)  # leaves the engine's random state alone
+        for tokens in _TRIAL_TOKENS:
+            size = (tokens, _TRIAL_TOP_K)
+            x = torch.randn(tokens, layer.shape.hidden, generator=generator, device="cpu")
+            shares = torch.rand(size, generator=generator, device="cpu")
+            ids = torch.randint(len(experts), size, generator=generator, device="cpu")
+            batch = Batch(*(t.to(layer.device) for t in (x.bfloat16(), shares.float(), ids)))
+            expected = evaluate(layer, PlainLayout(), sample, batch)
+            self._trials.append((batch._replace(topk_ids=experts[batch.topk_ids]), expected))
+
+    def run(self, backend: Backend, plans: Sequence[Plan], packed: Packed) -> None:
+        for plan in plans:
+            for batch, expected in self._trials:
+                compare(self._layer, plan, backend.run(plan, packed, batch), expected)
