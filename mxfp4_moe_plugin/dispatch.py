@@ -7,7 +7,7 @@ import torch
 
 from mxfp4_moe_plugin.backends import BACKENDS
 from mxfp4_moe_plugin.backends.base import Backend, Plan
-from mxfp4_moe_plugin.backends.reference import ReferenceBackend, evaluate
+from mxfp4_moe_plugin.backends.reference import ReferenceBackend, evaluate, is_capturing
 from mxfp4_moe_plugin.layer import Batch, Layer, Packed, Weights
 from mxfp4_moe_plugin.mxfp4 import check_scales
 from mxfp4_moe_plugin.plans.table import PlanTable
@@ -74,12 +74,24 @@ class Dispatcher:
             )
         return self.table.choose(tokens, top_k)
 
-    def run(self, packed: Packed, batch: Batch) -> torch.Tensor:
+    def run(self, packed: Packed, batch: Batch, out: torch.Tensor | None = None) -> torch.Tensor:
+        """The layer's output, in a new tensor or in `out`, which may be `batch.x` itself."""
         batch.check(self.layer)
         plan = self.plan(*batch.topk_ids.shape)
-        out = self.backend.run(plan, packed, batch)
-        if self._verify == "always" and not torch.cuda.is_current_stream_capturing():
-            compare(self.layer, plan, out, evaluate(self.layer, self.backend.layout, packed, batch))
+        x = batch.x
+        if out is None:
+            out = x.new_empty(x.shape)
+        elif (out.shape, out.dtype, out.device) != (x.shape, x.dtype, x.device):
+            raise ValueError("out must have the shape, dtype and device of x")
+        elif not out.is_contiguous() or out.data_ptr() % 16:
+            raise ValueError("out must be contiguous and aligned to 16 bytes")
+
+        expected = None
+        if self._verify == "always" and not is_capturing(x):
+            expected = evaluate(self.layer, self.backend.layout, packed, batch)
+        self.backend.run(plan, packed, batch, out)
+        if expected is not None:
+            compare(self.layer, plan, out, expected)
         return out
 
     def describe(self, top_k: int, max_tokens: int) -> str:

@@ -63,4 +63,6 @@ class StartupCheck:
     def run(self, backend: Backend, plans: Sequence[Plan], packed: Packed) -> None:
         for plan in plans:
             for batch, expected in self._trials:
-                compare(self._layer, plan, backend.run(plan, packed, batch), expected)
+                out = torch.full_like(batch.x, torch.nan)
+                backend.run(plan, packed, batch, out)
+                compare(self._layer, plan, out, expected)

@@ -64,5 +64,5 @@ class Backend(ABC):
         """Compile and load whatever `run` needs for these plans."""
 
     @abstractmethod
-    def run(self, plan: Plan, packed: Packed, batch: Batch) -> torch.Tensor:
-        """The layer's output, in a new tensor of `batch.x`'s shape and dtype."""
+    def run(self, plan: Plan, packed: Packed, batch: Batch, out: torch.Tensor) -> None:
+        """Write the layer's output to `out`: contiguous, like `batch.x`, and perhaps x itself."""

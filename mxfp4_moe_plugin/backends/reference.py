@@ -29,6 +29,11 @@ _ROUNDINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
+def is_capturing(x: torch.Tensor) -> bool:
+    """Whether a CUDA graph is capturing, which `evaluate` cannot run under."""
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def evaluate(layer: Layer, layout: Layout, packed: Packed, batch: Batch) -> torch.Tensor:
     """The layer's output in float32. Only the experts that are hit are decoded, one at a time."""
     round_rows = _ROUNDINGS[layer.precision]
@@ -79,10 +84,10 @@ class ReferenceBackend(Backend):
     def prepare(self, plans: Sequence[Plan]) -> None:
         """There is nothing to compile."""
 
-    def run(self, plan: Plan, packed: Packed, batch: Batch) -> torch.Tensor:
-        if batch.x.is_cuda and torch.cuda.is_current_stream_capturing():
+    def run(self, plan: Plan, packed: Packed, batch: Batch, out: torch.Tensor) -> None:
+        if is_capturing(batch.x):
             raise ValueError(
                 "the reference backend reads ids on the host, so a CUDA graph cannot capture it; "
                 "run it eagerly or choose another backend"
             )
-        return evaluate(self.layer, self.layout, packed, batch).to(batch.x.dtype)
+        out.copy_(evaluate(self.layer, self.layout, packed, batch))
