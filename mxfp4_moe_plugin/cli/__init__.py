@@ -1,0 +1,24 @@
+"""The `mxfp4-moe` command. Commands import torch only once they run, so `--help` is quick."""
+
+import sys
+
+import typer
+
+from mxfp4_moe_plugin.cli.bench import bench
+
+app = typer.Typer(
+    help="Fast, checked MXFP4 mixture-of-experts kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.add_typer(bench, name="bench")
+
+
+def main() -> None:
+    try:
+        app(prog_name="mxfp4-moe")
+    except ValueError as error:  # bad input: the message names the cause and the remedy
+        sys.exit(f"error: {error}")

@@ -1,0 +1,48 @@
+"""Who is measured: our layer and stock vLLM's backends. Imports no torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+OURS = "mxfp4_moe"
+
+# Relative L2 error against unrounded activations above which an output is wrong, not rounded.
+# Rounding alone gives about 0.005, 0.05 and 0.23.
+ERROR_LIMITS = {"bf16": 0.02, "fp8": 0.1, "mxfp4": 0.35}
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    precision: str
+    moe_backend: str | None = None  # vLLM's --moe-backend; None for ours
+    humming_input: str | None = None  # how Humming quantises activations, as JSON
+
+
+PEERS = {
+    peer.name: peer
+    for peer in (
+        Contender("humming", "bf16", "humming"),
+        Contender("marlin", "bf16", "marlin"),
+        Contender("triton_unfused", "bf16", "triton_unfused"),
+        Contender("humming_fp8", "fp8", "humming", '{"dtype": "float8e4m3"}'),
+        Contender(
+            "humming_fp8_g128", "fp8", "humming", '{"dtype": "float8e4m3", "group_size": 128}'
+        ),
+    )
+}
+
+
+def choose_contenders(precision: str, peers: Sequence[str] = ()) -> list[Contender]:
+    """Ours, then the named peers; by default those that have our precision."""
+    if precision not in ERROR_LIMITS:
+        raise ValueError(f"precision must be one of {', '.join(ERROR_LIMITS)}, not {precision!r}")
+    ours = Contender(OURS, precision)
+    if not peers:
+        return [ours, *(peer for peer in PEERS.values() if peer.precision == precision)]
+    if list(peers) == ["none"]:
+        return [ours]
+    if unknown := [name for name in peers if name not in PEERS]:
+        raise ValueError(
+            f"there is no peer {unknown[0]!r}; choose from {', '.join(PEERS)}, or none alone"
+        )
+    return [ours, *(PEERS[name] for name in dict.fromkeys(peers))]

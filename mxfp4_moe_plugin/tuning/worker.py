@@ -1,0 +1,67 @@
+"""The inside of a process that `processes` starts: runs one task and records what it yields."""
+
+import faulthandler
+import fcntl
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+
+class Failure(NamedTuple):
+    reason: str
+
+
+class Turns:
+    """A process's access to the GPU. Its turn lasts until it asks for another or exits.
+
+    Each turn, like the start-up before the first, is ended by SIGALRM after `timeout` seconds,
+    so a hung process cannot hold the others up for ever. Waiting for a turn does not count.
+    """
+
+    def __init__(self, lock: Path, timeout: int) -> None:
+        self._lock = os.open(lock, os.O_RDWR | os.O_CREAT)
+        self._timeout = timeout
+        signal.alarm(timeout)
+
+    def share(self) -> None:
+        """Wait until nobody is timing. For all GPU work that is not timed."""
+        self._wait(fcntl.LOCK_SH)
+
+    def take(self) -> None:
+        """Wait until nobody else is using the GPU."""
+        self._wait(fcntl.LOCK_EX)
+
+    def _wait(self, mode: int) -> None:
+        signal.alarm(0)
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
+        fcntl.flock(self._lock, mode)
+        signal.alarm(self._timeout)
+
+
+def _end_with_parent() -> None:
+    """Standard input is a pipe that closes when the parent ends, even if it is killed."""
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def main(task_file: str, results_file: str, lock: str, timeout: str) -> NoReturn:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    faulthandler.enable()  # the log shows where it crashed
+    faulthandler.register(signal.SIGALRM, all_threads=False, chain=True)  # or hung
+    turns = Turns(Path(lock), int(timeout))
+    status = 0
+    with open(results_file, "ab", buffering=0) as results:
+        try:
+            for result in pickle.loads(Path(task_file).read_bytes())(turns):
+                results.write(pickle.dumps(result))
+        except Exception as error:
+            traceback.print_exc()
+            reason = " ".join(traceback.format_exception_only(error)[0].split())
+            results.write(pickle.dumps(Failure(reason)))
+            status = 1
+    os._exit(status)  # NCCL can hang in an ordinary exit

@@ -1,0 +1,104 @@
+"""What is measured: layer sizes, token counts and kinds of routing. Imports no torch."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from itertools import product
+
+ROUTINGS = ("uniform", "skewed")
+DEFAULT_TOKENS = (1, 32, 256, 4096)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The sizes of a layer, as the first of `ranks` expert-parallel ranks sees it."""
+
+    name: str
+    experts: int  # on all ranks together
+    hidden: int
+    intermediate: int
+    top_k: int
+    _: KW_ONLY
+    shared: int = 0  # how many of `experts` and of `top_k` serve every token; they come last
+    ranks: int = 1
+
+    def __post_init__(self) -> None:
+        if self.hidden % 32 or self.intermediate % 32:
+            raise ValueError(
+                "the hidden and intermediate sizes must be multiples of 32, the size of an MXFP4 "
+                f"block, not {self.hidden} and {self.intermediate}"
+            )
+        if self.top_k > self.experts:
+            raise ValueError(f"top-k must be at most the {self.experts} experts, not {self.top_k}")
+        if self.experts % self.ranks:
+            raise ValueError(f"{self.experts} experts do not divide among {self.ranks} ranks")
+
+    @property
+    def local_experts(self) -> int:
+        return self.experts // self.ranks
+
+    @property
+    def expert_map(self) -> list[int] | None:
+        if self.ranks == 1:
+            return None
+        return [index if index < self.local_experts else -1 for index in range(self.experts)]
+
+    @property
+    def expert_weights(self) -> int:
+        """The number of weights in one expert."""
+        return 3 * self.hidden * self.intermediate
+
+    @property
+    def expert_bytes(self) -> int:
+        return self.expert_weights * 17 // 32  # 16 bytes of codes and a scale for each block
+
+
+@dataclass(frozen=True)
+class Workload:
+    geometry: Geometry
+    tokens: int
+    routing: str = "uniform"
+
+    def __post_init__(self) -> None:
+        if self.routing not in ROUTINGS:
+            raise ValueError(f"routing must be {' or '.join(ROUTINGS)}, not {self.routing!r}")
+
+
+GEOMETRIES = {
+    geometry.name: geometry
+    for geometry in (
+        Geometry("e257_i256", 257, 7168, 256, 9, shared=1),
+        Geometry("e33_i512", 33, 7168, 512, 9, shared=1),
+        Geometry("e33_i2048", 33, 7168, 2048, 9, shared=1),
+        Geometry("deepseek-v3-tp8", 256, 7168, 256, 8),
+        Geometry("deepseek-v3-ep8", 256, 7168, 2048, 8, ranks=8),
+        Geometry("deepseek-v4-flash-tp8", 256, 4096, 256, 6),
+        Geometry("deepseek-v4-pro-tp8", 384, 7168, 384, 6),
+        Geometry("kimi-k3-tp8", 896, 3584, 384, 16),
+    )
+}
+
+# The seven shapes of GPU MODE's amd-moe-mxfp4 task.
+_TASK_TOKENS = {"e257_i256": (16, 128, 512), "e33_i512": (16, 128, 512), "e33_i2048": (512,)}
+
+
+def named_geometry(name: str) -> Geometry:
+    if name not in GEOMETRIES:
+        raise ValueError(f"there is no shape {name!r}; choose from {', '.join(GEOMETRIES)}")
+    return GEOMETRIES[name]
+
+
+def choose_workloads(
+    geometries: Sequence[Geometry] = (), tokens: Sequence[int] = (), routings: Sequence[str] = ()
+) -> list[Workload]:
+    """Every combination, once. With nothing given, the seven task shapes."""
+    default_tokens: dict[Geometry, Sequence[int]]
+    if geometries:
+        default_tokens = dict.fromkeys(geometries, DEFAULT_TOKENS)
+    else:
+        default_tokens = {GEOMETRIES[name]: counts for name, counts in _TASK_TOKENS.items()}
+    workloads = (
+        Workload(geometry, count, routing)
+        for geometry, counts in default_tokens.items()
+        for routing, count in product(routings or ROUTINGS[:1], tokens or counts)
+    )
+    return list(dict.fromkeys(workloads))

@@ -1,0 +1,97 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from mxfp4_moe_plugin.cli import main
+from mxfp4_moe_plugin.tuning import gpu
+from tests.tuning.helpers import CPU
+
+SIZES = "--experts 4 --hidden 64 --intermediate 32 --top-k 2"
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    """Runs the command in this process, on the CPU. Returns its status or its error message."""
+    monkeypatch.setattr(gpu, "find_gpu", lambda: CPU)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(arguments):
+        monkeypatch.setattr(sys, "argv", ["mxfp4-moe", "bench", "layer", *arguments.split()])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code
+
+    return run
+
+
+def run_python(*arguments, **variables):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+
+
+def test_json_goes_to_standard_output_and_the_table_to_standard_error(bench, capsys, monkeypatch):
+    monkeypatch.setenv("MXFP4_MOE_PRECISION", "fp8")
+    assert bench(f"{SIZES} --ep 2 --tokens 1,8 --tokens 3 --peers none --json") == 0
+    out, err = capsys.readouterr()
+    rows = json.loads(out)["results"]
+    assert [(row["tokens"], row["experts"], row["plan"]) for row in rows] == [
+        (tokens, 2, "reference fp8") for tokens in (1, 8, 3)
+    ]
+    assert "geometric mean" in err
+
+
+def test_the_status_is_1_when_our_layer_fails(bench, capsys, monkeypatch):
+    monkeypatch.setenv("MXFP4_MOE_BACKEND", "hopper")
+    assert bench(f"{SIZES} --peers none") == 1
+    assert "mxfp4_moe failed on e4_h64_i32_k2: ValueError" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--shape v3", "no shape 'v3'; choose from e257_i256"),
+        ("--tokens 0", "positive counts"),
+        ("--tokens 1,4k", "not 1,4k"),
+        ("--routing hot", "uniform or skewed"),
+        ("--precision int4", "bf16, fp8, mxfp4"),
+        ("--peers cutlass", "no peer 'cutlass'"),
+        ("--peers none,marlin", "none alone"),
+        ("--experts 8", "needs all of"),
+        ("--shape e33_i512 --ep 8", "needs all of"),
+        (f"{SIZES} --hidden 100", "multiples of 32"),
+        (f"{SIZES} --top-k 5", "at most the 4 experts"),
+        (f"{SIZES} --ep 3", "do not divide among 3 ranks"),
+    ],
+)
+def test_bad_options_get_one_clear_line(bench, arguments, message):
+    error = bench(arguments)
+    assert error.startswith("error: ") and message in error and "\n" not in error
+
+
+def test_without_a_gpu_there_is_one_clear_line():
+    done = run_python("-m", "mxfp4_moe_plugin.cli", "bench", "layer", CUDA_VISIBLE_DEVICES="")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.splitlines()[-1].startswith("error: measuring needs a GPU")
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("command", ["", "bench layer"])
+def test_help_imports_nothing_heavy(command):
+    done = run_python("-X", "importtime", "-m", "mxfp4_moe_plugin.cli", *command.split(), "--help")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and done.stdout.startswith(f"Usage: mxfp4-moe {command}")
+    assert "typer" in imported and not imported & {"torch", "numpy", "vllm", "transformers"}
+
+
+@pytest.mark.gpu
+def test_our_kernels_are_timed_on_the_gpu():
+    arguments = "bench layer --shape e33_i512 --tokens 1,64 --peers none --json"
+    done = run_python("-m", "mxfp4_moe_plugin.cli", *arguments.split())
+    assert done.returncode == 0, done.stderr
+    for row in json.loads(done.stdout)["results"]:
+        assert row["plan"].startswith("hopper") and row["error"] < 0.005
+        assert 0 < row["floor_share"] < 1.15  # pure reads are a little faster than a copy
