@@ -1,0 +1,1 @@
+"""The vLLM adapter. Importing this package, or `plugin`, imports neither vLLM nor torch."""

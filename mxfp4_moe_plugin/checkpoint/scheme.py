@@ -1,0 +1,63 @@
+"""What a checkpoint's `quantization_config` says, with or without our marker."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+METHOD = "mxfp4_moe"
+MARKER_VERSION = 1
+LAYOUTS = ("plain", "aiter")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A `quantization_config` as its exporter wrote it, and the routed experts' layout."""
+
+    config: dict[str, Any]
+    layout: str = "plain"
+
+    @property
+    def base(self) -> str:
+        """The exporter's `quant_method`."""
+        return str(self.config.get("quant_method"))
+
+    @classmethod
+    def parse(cls, quantization_config: Mapping[str, Any]) -> "Scheme":
+        config = copy.deepcopy(dict(quantization_config))
+        if config.get("quant_method") != METHOD:
+            if METHOD in config:  # trusting either key could serve shuffled bytes as plain ones
+                raise ValueError(
+                    f"quantization_config has the {METHOD!r} marker, so its quant_method must be "
+                    f"{METHOD!r}, not {config.get('quant_method')!r}; restore config.json"
+                )
+            return cls(config)
+        marker = _checked_marker(config.pop(METHOD, None))
+        return cls(config | {"quant_method": marker["base"]}, marker["layout"])
+
+    def to_config(self) -> dict[str, Any]:
+        """The `quantization_config` to store. Only a shuffled checkpoint carries the marker."""
+        if self.layout == "plain":
+            return dict(self.config)
+        marker = {"version": MARKER_VERSION, "layout": self.layout, "base": self.base}
+        return self.config | {"quant_method": METHOD, METHOD: marker}
+
+
+def _checked_marker(marker: Any) -> dict[str, Any]:
+    where = f"quantization_config.{METHOD}"
+    if isinstance(marker, dict) and marker.get("version", MARKER_VERSION) != MARKER_VERSION:
+        raise ValueError(
+            f"{where} has version {marker['version']!r}, and this release reads version "
+            f"{MARKER_VERSION}; upgrade mxfp4-moe-plugin"
+        )
+    if not isinstance(marker, dict) or set(marker) != {"version", "layout", "base"}:
+        raise ValueError(
+            f'{where} must look like {{"version": 1, "layout": "aiter", "base": "quark"}}, '
+            f"not {marker!r}; restore config.json"
+        )
+    if marker["layout"] not in LAYOUTS:
+        raise ValueError(
+            f"{where}.layout must be {' or '.join(LAYOUTS)}, not {marker['layout']!r}; "
+            "restore config.json or upgrade mxfp4-moe-plugin"
+        )
+    return marker

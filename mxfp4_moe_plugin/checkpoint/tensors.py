@@ -1,0 +1,64 @@
+"""Checks on the MXFP4 tensors that a checkpoint holds, and on those that it lacks."""
+
+from collections.abc import Sequence
+
+import torch
+
+from mxfp4_moe_plugin.layouts import aiter
+from mxfp4_moe_plugin.mxfp4 import BLOCK, CODE_DTYPES, SCALE_DTYPES, check_scales
+
+REMEDY = "Download or export the checkpoint again."
+_NAMES_SHOWN = 3
+
+
+def stored_bytes(name: str, tensor: torch.Tensor, is_scale: bool) -> torch.Tensor:
+    """View stored codes or scales as uint8. A cast would convert them by value."""
+    dtypes = SCALE_DTYPES if is_scale else CODE_DTYPES
+    if tensor.dtype not in dtypes:
+        raise ValueError(
+            f"{name} is {tensor.dtype}, but quantization_config declares it MXFP4, which is "
+            f"stored as {' or '.join(map(str, dtypes))}. If the layer is not quantised, exclude "
+            "it in quantization_config."
+        )
+    return tensor.view(torch.uint8)
+
+
+def plain_codes(name: str, tensor: torch.Tensor, n: int, k: int, layout: str) -> torch.Tensor:
+    """The checked codes of an `n` x `k` matrix, in the plain layout."""
+    codes = stored_bytes(name, tensor, is_scale=False)
+    _check_size(name, codes, (n, k // 2), layout)
+    if layout == "plain":
+        return codes
+    try:
+        return aiter.unshuffle_weight(codes)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def plain_scales(name: str, tensor: torch.Tensor, n: int, k: int, layout: str) -> torch.Tensor:
+    """The checked scales of an `n` x `k` matrix, in the plain layout."""
+    scales = stored_bytes(name, tensor, is_scale=True)
+    size = (n, k // BLOCK)
+    _check_size(
+        name, scales, size if layout == "plain" else aiter.shuffled_scale_size(*size), layout
+    )
+    if layout != "plain":
+        scales = aiter.unshuffle_scale(scales, *size)
+    check_scales(name, scales)  # after cropping: the padding may hold anything
+    return scales
+
+
+def refuse_missing(names: Sequence[str]) -> None:
+    """Raise if there are any `names` of tensors that never arrived."""
+    if names:
+        others = len(names) - _NAMES_SHOWN
+        rest = f" and {others} more of that layer's tensors" if others > 0 else ""
+        raise ValueError(f"the checkpoint lacks {', '.join(names[:_NAMES_SHOWN])}{rest}. {REMEDY}")
+
+
+def _check_size(name: str, tensor: torch.Tensor, size: tuple[int, int], layout: str) -> None:
+    if tensor.shape != size:
+        raise ValueError(
+            f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(size)} "
+            f"in the {layout} layout. {REMEDY}"
+        )

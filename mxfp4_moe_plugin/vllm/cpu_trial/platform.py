@@ -1,0 +1,49 @@
+"""vLLM's CPU platform, steered away from all that needs its CPU build."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+from mxfp4_moe_plugin.vllm.cpu_trial import ops
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+ops.install()
+
+
+class CpuTrialPlatform(CpuPlatform):
+    @classmethod
+    def get_cpu_architecture(cls) -> CpuArchEnum:
+        return CpuArchEnum.OTHER  # x86 would select the model runner that needs triton-cpu
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel has no CPU kernels; `ops` stands in for them."""
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "mxfp4_moe_plugin.vllm.cpu_trial.communicator.CpuTrialCommunicator"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        if not cls.uses_standalone_cpu_model_runner():
+            raise ValueError(
+                "MXFP4_MOE_CPU_TRIAL=1 cannot run while vLLM expects a GPU for Triton; "
+                "set CUDA_VISIBLE_DEVICES=-1"
+            )
+        # Let any number of ranks share the machine's cores and memory nodes.
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "1")
+        super().check_and_update_config(vllm_config)
+        vllm_config.compilation_config.custom_ops = ["none"]  # norms and the like run in torch
+        vllm_config.kernel_config.enable_jit_warmup = False  # it samples with a logit bias
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        # These need an op that `ops` lacks, and would bring the engine down.
+        for option in ("logit_bias", "allowed_token_ids", "min_tokens"):
+            if getattr(params, option, None):
+                raise ValueError(f"the CPU trial does not implement {option}; leave it out")

@@ -1,0 +1,75 @@
+"""vLLM's Quark config, with our method for MXFP4 routed experts."""
+
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig
+from vllm.model_executor.layers.quantization.quark.schemes import QuarkOCP_MX, QuarkScheme
+from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, kMxfp4Static
+
+from mxfp4_moe_plugin.checkpoint.quark import declares_mxfp4
+from mxfp4_moe_plugin.checkpoint.scheme import Scheme
+from mxfp4_moe_plugin.settings import Settings
+from mxfp4_moe_plugin.vllm.dense import CheckedMxfp4Scheme
+from mxfp4_moe_plugin.vllm.method import Mxfp4MoeMethod
+from mxfp4_moe_plugin.vllm.usage import unused_error, watch_for_use
+
+
+class Mxfp4MoeQuarkConfig(QuarkConfig):
+    """A subclass and not a wrapper, because vLLM tests its type and sets its attributes.
+
+    vLLM pickles it for the workers, which is how the settings reach them.
+    """
+
+    layout: str
+    settings: Settings
+    _is_watching = False
+
+    @classmethod
+    def from_scheme(cls, scheme: Scheme) -> "Mxfp4MoeQuarkConfig":
+        if not declares_mxfp4(scheme.config):
+            raise unused_error("the checkpoint declares no MXFP4 weights")
+        config: Mxfp4MoeQuarkConfig = cls.from_config(scheme.config)
+        config.layout = scheme.layout
+        # A draft model's config is made in the worker, which may lack the variables.
+        target = getattr(get_current_vllm_config_or_none(), "quant_config", None)
+        config.settings = target.settings if isinstance(target, cls) else Settings.from_env()
+        return config
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        if isinstance(layer, LinearBase) and not self._is_watching:
+            self._is_watching = True
+            watch_for_use(layer)
+        if isinstance(layer, RoutedExperts):
+            weight_key, activation_key, _ = self.get_quant_method_target(prefix, type(layer))
+            if weight_key == kMxfp4Static:
+                self._refuse_extra_tensors(prefix, activation_key)
+                return Mxfp4MoeMethod(layer.moe_config, self.layout, self.settings)
+        return super().get_quant_method(layer, prefix)
+
+    def init_scheme(
+        self,
+        scheme_cls: type[QuarkScheme],
+        weight_quant_key: QuantKey | None,
+        activation_quant_key: QuantKey | None,
+        **options: Any,
+    ) -> QuarkScheme:
+        if scheme_cls is QuarkOCP_MX and weight_quant_key == kMxfp4Static:
+            return CheckedMxfp4Scheme(weight_quant_key, activation_quant_key)
+        return super().init_scheme(scheme_cls, weight_quant_key, activation_quant_key, **options)
+
+    def _refuse_extra_tensors(self, prefix: str, activation_key: QuantKey | None) -> None:
+        if activation_key is not None and activation_key.scale.static:
+            feature = "static activation scales"
+        elif any(name.startswith(prefix) for name in self.input_rotation_sizes):
+            feature = "input rotations"
+        else:
+            return
+        raise ValueError(
+            f"{prefix}: mxfp4_moe does not implement experts with {feature}; "
+            "drop --quantization mxfp4_moe"
+        )
