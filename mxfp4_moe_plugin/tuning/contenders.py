@@ -18,16 +18,20 @@ class Contender:
     humming_input: str | None = None  # how Humming quantises activations, as JSON
 
 
+_FP8_PER_TOKEN = '{"dtype": "float8e4m3"}'
+_FP8_PER_128 = (  # what vLLM chooses for DeepSeek-V4 on Hopper
+    '{"dtype": "float8e4m3", "group_size": 128, "scale_dtype": "float32", '
+    '"quant_mode": "dynamic_group"}'
+)
+
 PEERS = {
     peer.name: peer
     for peer in (
         Contender("humming", "bf16", "humming"),
         Contender("marlin", "bf16", "marlin"),
         Contender("triton_unfused", "bf16", "triton_unfused"),
-        Contender("humming_fp8", "fp8", "humming", '{"dtype": "float8e4m3"}'),
-        Contender(
-            "humming_fp8_g128", "fp8", "humming", '{"dtype": "float8e4m3", "group_size": 128}'
-        ),
+        Contender("humming_fp8", "fp8", "humming", _FP8_PER_TOKEN),
+        Contender("humming_fp8_g128", "fp8", "humming", _FP8_PER_128),
     )
 }
 

@@ -45,6 +45,7 @@ def stock_layers(
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
     from vllm.forward_context import set_forward_context
+    from vllm.platforms import current_platform
     from vllm.utils.torch_utils import set_default_torch_dtype
     from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -53,7 +54,8 @@ def stock_layers(
     config.scheduler_config.max_num_batched_tokens = max(8192, max_tokens)
     with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
         with set_default_torch_dtype(torch.bfloat16):
-            init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0)
+            rendezvous = f"file://{folder}/rendezvous"
+            init_distributed_environment(1, 0, rendezvous, 0, current_platform.dist_backend)
             initialize_model_parallel(1, 1)
             init_workspace_manager(weights.w13.device)
             config.parallel_config.enable_expert_parallel = geometry.ranks > 1
