@@ -105,6 +105,9 @@ class Batch(NamedTuple):
             if tensor is not None and tensor.device != layer.device:
                 raise ValueError(f"{name} is on {tensor.device}; move it to {layer.device}")
 
+    def rows(self, tokens: slice) -> "Batch":
+        return Batch(self.x[tokens], self.topk_weights[tokens], self.topk_ids[tokens], self.expert_map)
+
     def local_ids(self, experts: int) -> torch.Tensor:
         """Each slot's index among the `experts` local ones, or -1."""
         ids = self.topk_ids.long()

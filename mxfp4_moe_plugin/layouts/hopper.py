@@ -17,6 +17,7 @@ from mxfp4_moe_plugin.layouts.base import Layout
 from mxfp4_moe_plugin.mxfp4 import BLOCK
 
 BAND_ROWS = 128
+TILE_ROWS = 16
 CHUNK_COLUMNS = 64
 _CODE_BYTES = BAND_ROWS * CHUNK_COLUMNS // 2
 _CHUNK_BYTES = _CODE_BYTES + BAND_ROWS * CHUNK_COLUMNS // BLOCK
@@ -60,6 +61,10 @@ class HopperLayout(Layout):
     def unpack(self, packed: Packed, shape: Shape) -> Weights:
         gate_up, down = _matrices(shape)
         return Weights(*gate_up.unpack(packed[0]), *down.unpack(packed[1]))
+
+
+def round_up(size: int, step: int) -> int:
+    return size + -size % step
 
 
 def packed_sizes(shape: Shape) -> list[tuple[int, ...]]:
