@@ -5,6 +5,7 @@ import sys
 import typer
 
 from mxfp4_moe_plugin.cli.bench import bench
+from mxfp4_moe_plugin.cli.demo import demo
 
 app = typer.Typer(
     help="Fast, checked MXFP4 mixture-of-experts kernels.",
@@ -14,6 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(demo)
 app.add_typer(bench, name="bench")
 
 
