@@ -44,7 +44,8 @@ class Activation:
                 continue
             if name not in defaults:
                 raise ValueError(f"{self.kind} takes {' and '.join(defaults)}, not {name}")
-            if not isinstance(value, int | float) or not math.isfinite(value):
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            if not is_number or not math.isfinite(value):
                 raise ValueError(f"{name} must be a finite number, not {value!r}")
             if value <= 0 and (self.kind, name) != ("swiglu_oai", "beta"):
                 raise ValueError(f"{name} must be positive, not {value!r}")

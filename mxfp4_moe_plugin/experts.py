@@ -50,6 +50,8 @@ class Experts:
     ) -> None:
         if layout not in ("plain", "aiter"):
             raise ValueError(f"layout must be plain or aiter, not {layout!r}")
+        if not isinstance(backend, str):
+            raise ValueError(f"backend must be a backend's name or auto, not {backend!r}")
         shape = Shape.of(w13)
         given = _checked_weights(Weights(w13, w13_scale, w2, w2_scale), shape, layout)
         self._expert_map = _checked_map(expert_map, shape.experts, w13.device)
@@ -124,4 +126,10 @@ def _checked_map(
                 f"expert_map[{global_id}] is {index!r}; it must be -1 or the index of one of "
                 f"the {experts} local experts"
             )
+    # AITER's mask would pass for a map that sends every token to experts 0 and 1.
+    if set(entries) <= {0, 1} and sum(entries) == experts:
+        raise ValueError(
+            "expert_map looks like a 0/1 mask; it must hold each global id's local index or -1, "
+            "such as torch.where(mask == 1, mask.cumsum(0) - 1, -1)"
+        )
     return torch.tensor(entries, dtype=torch.int32, device=device)

@@ -69,9 +69,10 @@ def quantize(weight: torch.Tensor, rule: str = "even") -> tuple[torch.Tensor, to
             f"weight's last size must be a multiple of {BLOCK}, but its shape is "
             f"{list(weight.shape)}; pad it with zeros"
         )
-    blocks = weight.detach().float().unflatten(-1, (weight.shape[-1] // BLOCK, BLOCK))
+    weight = weight.detach().contiguous().to(torch.promote_types(weight.dtype, torch.float32))
+    blocks = weight.unflatten(-1, (weight.shape[-1] // BLOCK, BLOCK))
     magnitudes = blocks.abs()
-    largest = magnitudes.amax(-1)
+    largest = magnitudes.amax(-1).float()
 
     # Carry the mantissa into the exponent, then make room for the largest code, 1.5 * 2^2.
     carry = (1 << _MANTISSA_BITS) - _ROUNDS_UP_FROM[rule]

@@ -53,4 +53,4 @@ def _choice(variable: str, choices: tuple[str, ...]) -> str:
 
 def _path(variable: str) -> Path | None:
     value = os.environ.get(variable, "").strip()
-    return Path(value).expanduser().absolute() if value else None
+    return Path(os.path.expanduser(value)).absolute() if value else None

@@ -39,6 +39,7 @@ class Entry:
                     raise ValueError(f"{field.name} must be true or false, not {value!r}")
             elif field.type is str and not isinstance(value, str):
                 raise ValueError(f"{field.name} must be a string, not {value!r}")
+        object.__setattr__(self, "gpu", " ".join(self.gpu.split()))  # pasted no-break spaces too
         for name in ("backend", "precision"):
             object.__setattr__(self, name, getattr(self, name).strip().lower())
         if not isinstance(self.plan, dict):
@@ -57,15 +58,19 @@ class Entry:
 def parse(content: bytes, source: Path) -> list[Entry]:
     """The entries of a plan file. `source` names it in errors."""
     try:
-        document = json.loads(content)  # given bytes, it handles a BOM and UTF-16
+        # Given bytes, it handles a BOM and UTF-16.
+        document = json.loads(content, object_pairs_hook=_without_repeats)
     except ValueError as error:
         raise ValueError(f"{source} is not valid JSON ({error}); see docs/plans.md") from None
     if not isinstance(document, dict) or "version" not in document:
         raise ValueError(f'{source} is not a plan file: it has no "version"; see docs/plans.md')
-    if document["version"] != VERSION:
+    version = document["version"]
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{source}: version must be a positive integer, not {version!r}")
+    if version > VERSION:
         raise ValueError(
-            f"{source} has version {document['version']!r}, and this release reads version "
-            f"{VERSION}; upgrade mxfp4-moe-plugin"
+            f"{source} has version {version}, and this release reads version {VERSION}; "
+            "upgrade mxfp4-moe-plugin"
         )
     if not isinstance(document.get("entries"), list):
         raise ValueError(f'{source} needs a list of "entries"; see docs/plans.md')
@@ -83,6 +88,16 @@ def builtin_files() -> list[Path]:
     here = Path(__file__).parent
     folder = here / "builtin" if (here / "builtin").is_dir() else here.parents[1] / "configs/plans"
     return sorted(folder.glob("*.json"))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object. By default the last of two equal keys would silently win."""
+    record: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in record:
+            raise ValueError(f"the key {key!r} appears twice in one object")
+        record[key] = value
+    return record
 
 
 def _parse_entry(record: Any) -> Entry:
