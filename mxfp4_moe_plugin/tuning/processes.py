@@ -20,7 +20,7 @@ from typing import Any, Protocol
 from mxfp4_moe_plugin.tuning.worker import Failure, Turns
 
 _POLL_SECONDS = 0.05
-_LOG_LINES = 40
+_LOG_LINES = 100  # vLLM's tracebacks are deep
 _ENTRY = "import sys; from mxfp4_moe_plugin.tuning.worker import main; main(*sys.argv[1:])"
 
 
