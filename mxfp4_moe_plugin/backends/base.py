@@ -59,6 +59,10 @@ class Backend(ABC):
     def default_plan(self, tokens: int, top_k: int) -> Plan:
         """The plan for a call that no plan file covers."""
 
+    def candidate_plans(self, tokens: int, top_k: int) -> Sequence[Plan]:
+        """The plans that a tuner should try for such a call, the default one first."""
+        return [self.default_plan(tokens, top_k)]
+
     @abstractmethod
     def prepare(self, plans: Sequence[Plan]) -> None:
         """Compile and load whatever `run` needs for these plans."""
