@@ -8,7 +8,7 @@ import torch
 
 from mxfp4_moe_plugin.demo.model import VOCABULARY
 
-# Of the median error. bfloat16 gives about 0.005, and wrong experts give 0.2 or more. The maximum
+# Of the median error. bfloat16 gives about 0.006, and wrong experts give about 0.4. The maximum
 # says little: rounding sends the odd token to another expert.
 TOLERANCE = 0.02
 GENERATED_TOKENS = 16
@@ -53,7 +53,9 @@ def compare(decoded_checkpoint: Path, completions: Sequence[Completion]) -> Agre
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
-    model = DeepseekV3ForCausalLM.from_pretrained(decoded_checkpoint, dtype=torch.float32)
+    model = DeepseekV3ForCausalLM.from_pretrained(
+        decoded_checkpoint, dtype=torch.float32, experts_implementation="eager"
+    )
     prefill, decode = [], []
     for completion in completions:
         tokens = torch.tensor(completion.prompt + completion.generated)

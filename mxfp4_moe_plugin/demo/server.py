@@ -22,6 +22,7 @@ _TAIL_LINES = 60
 _SMALL_SERVER = (
     "--max-model-len=128",
     "--max-num-seqs=4",
+    "--max-num-batched-tokens=512",
     f"--kv-cache-memory-bytes={2**26}",
     "--gpu-memory-utilization=0.05",  # so that it starts on a GPU that others use
     "--no-enable-prefix-caching",
@@ -105,7 +106,6 @@ def serve(
         process = subprocess.Popen(
             [*command, *_SMALL_SERVER, *flags],
             env={**inherited, **LOCAL_ENVIRONMENT, **environment},
-            cwd=model,  # `-m` would import a folder called vllm from the caller's directory
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,

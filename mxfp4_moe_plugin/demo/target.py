@@ -29,6 +29,7 @@ CPU_TRIAL = Target(
     {
         "MXFP4_MOE_CPU_TRIAL": "1",
         "CUDA_VISIBLE_DEVICES": "-1",
+        "OMP_NUM_THREADS": "1",  # on a model this small, more threads only wait for each other
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # one process fewer to import vLLM
     },
 )

@@ -68,8 +68,6 @@ def _layer_refusals(layer: RoutedExperts) -> Iterator[tuple[str, str]]:
         yield "fused shared experts", "set VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0"
     if moe.is_lora_enabled:
         yield "LoRA", "drop --enable-lora"
-    if moe.moe_backend != "auto":
-        yield f"vLLM's {moe.moe_backend} kernels", "drop --moe-backend"
     if (
         moe.activation_format != FusedMoEActivationFormat.Standard
         or parallel.use_passthrough_all2all

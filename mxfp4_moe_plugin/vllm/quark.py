@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig
 from vllm.model_executor.layers.quantization.quark.schemes import QuarkOCP_MX, QuarkScheme
@@ -16,7 +15,7 @@ from mxfp4_moe_plugin.checkpoint.scheme import Scheme
 from mxfp4_moe_plugin.settings import Settings
 from mxfp4_moe_plugin.vllm.dense import CheckedMxfp4Scheme
 from mxfp4_moe_plugin.vllm.method import Mxfp4MoeMethod
-from mxfp4_moe_plugin.vllm.usage import unused_error, watch_for_use
+from mxfp4_moe_plugin.vllm.usage import UsageCheck, unused_error
 
 
 class Mxfp4MoeQuarkConfig(QuarkConfig):
@@ -27,7 +26,7 @@ class Mxfp4MoeQuarkConfig(QuarkConfig):
 
     layout: str
     settings: Settings
-    _is_watching = False
+    _usage: UsageCheck
 
     @classmethod
     def from_scheme(cls, scheme: Scheme) -> "Mxfp4MoeQuarkConfig":
@@ -35,19 +34,19 @@ class Mxfp4MoeQuarkConfig(QuarkConfig):
             raise unused_error("the checkpoint declares no MXFP4 weights")
         config: Mxfp4MoeQuarkConfig = cls.from_config(scheme.config)
         config.layout = scheme.layout
-        # A draft model's config is made in the worker, which may lack the variables.
+        # A draft model's config is made in the worker, which may lack the variables. Its target
+        # has justified the flag already.
         target = getattr(get_current_vllm_config_or_none(), "quant_config", None)
         config.settings = target.settings if isinstance(target, cls) else Settings.from_env()
+        config._usage = UsageCheck(is_settled=isinstance(target, cls))
         return config
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
-        if isinstance(layer, LinearBase) and not self._is_watching:
-            self._is_watching = True
-            watch_for_use(layer)
+        self._usage.see_layer()
         if isinstance(layer, RoutedExperts):
-            weight_key, activation_key, _ = self.get_quant_method_target(prefix, type(layer))
-            if weight_key == kMxfp4Static:
-                self._refuse_extra_tensors(prefix, activation_key)
+            self._usage.see_experts(prefix, self._has_mxfp4_experts)
+            if self._has_mxfp4_experts(prefix):
+                self._refuse_extra_tensors(prefix)
                 return Mxfp4MoeMethod(layer.moe_config, self.layout, self.settings)
         return super().get_quant_method(layer, prefix)
 
@@ -62,7 +61,12 @@ class Mxfp4MoeQuarkConfig(QuarkConfig):
             return CheckedMxfp4Scheme(weight_quant_key, activation_quant_key)
         return super().init_scheme(scheme_cls, weight_quant_key, activation_quant_key, **options)
 
-    def _refuse_extra_tensors(self, prefix: str, activation_key: QuantKey | None) -> None:
+    def _has_mxfp4_experts(self, prefix: str) -> bool:
+        weight_key, _, _ = self.get_quant_method_target(prefix, RoutedExperts)
+        return weight_key == kMxfp4Static
+
+    def _refuse_extra_tensors(self, prefix: str) -> None:
+        _, activation_key, _ = self.get_quant_method_target(prefix, RoutedExperts)
         if activation_key is not None and activation_key.scale.static:
             feature = "static activation scales"
         elif any(name.startswith(prefix) for name in self.input_rotation_sizes):

@@ -1,14 +1,12 @@
-"""Refuses a model in which no layer runs on our kernels, where the flag would mislead."""
+"""Refuses a model in which no layer would run on our kernels, where the flag would mislead."""
 
-import functools
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Callable
 
-import torch
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.fused_moe import MoERunner
+from vllm.distributed import get_pp_group
 
-from mxfp4_moe_plugin.vllm.method import Mxfp4MoeMethod
+_LAYER_NAME = re.compile(r"(.*\.)(\d+)(\..*)")  # such as model.layers.3.mlp.experts
 
 
 def unused_error(reason: str) -> ValueError:
@@ -18,21 +16,33 @@ def unused_error(reason: str) -> ValueError:
     )
 
 
-def watch_for_use(first_layer: torch.nn.Module) -> None:
-    """Refuse now if the model is dense, and otherwise check once all its layers exist."""
-    config = get_current_vllm_config()
-    if config.model_config is None:  # a lone layer
-        return
-    if not config.model_config.is_moe:
-        raise unused_error("it has no routed experts")
-    # A pipeline stage sees only its own layers, which may all be dense.
-    if config.parallel_config.pipeline_parallel_size == 1:
-        # A config hears of no finished model, but vLLM calls this method of any module.
-        layers = config.compilation_config.static_forward_context
-        first_layer.process_weights_after_loading = functools.partial(_check_use, layers)  # type: ignore[assignment]
+class UsageCheck:
+    """Decides while the model is built, so that the refusal comes before any weight loads."""
 
+    def __init__(self, is_settled: bool) -> None:
+        self._is_settled = is_settled
 
-def _check_use(layers: Mapping[str, Any]) -> None:
-    runners = (layer for layer in layers.values() if isinstance(layer, MoERunner))
-    if not any(isinstance(r.routed_experts.quant_method, Mxfp4MoeMethod) for r in runners):
-        raise unused_error("its routed experts are excluded from quantisation or are not MXFP4")
+    def see_layer(self) -> None:
+        if self._is_settled:
+            return
+        config = get_current_vllm_config()
+        if config.model_config is not None and not config.model_config.is_moe:
+            raise unused_error("it has no routed experts")
+        # Some of vLLM's backends replace the whole layer, and never ask us for a method.
+        if (backend := config.kernel_config.moe_backend) != "auto":
+            raise ValueError(
+                f"--moe-backend {backend} and --quantization mxfp4_moe both choose the experts' "
+                "kernels; drop one of them"
+            )
+
+    def see_experts(self, prefix: str, is_mxfp4: Callable[[str], bool]) -> None:
+        """The first routed experts settle it: the later ones' names differ only in a number."""
+        if self._is_settled:
+            return
+        self._is_settled = True
+        model, name = get_current_vllm_config().model_config, _LAYER_NAME.fullmatch(prefix)
+        if model is None or name is None or not get_pp_group().is_first_rank:
+            return
+        indices = range(int(name[2]) + 1, model.get_total_num_hidden_layers())
+        if not any(map(is_mxfp4, [prefix, *(f"{name[1]}{index}{name[3]}" for index in indices)])):
+            raise unused_error("its routed experts are excluded from quantisation or are not MXFP4")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
+from vllm.utils import cpu_resource_utils
 
 from mxfp4_moe_plugin.vllm.cpu_trial import ops
 
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 ops.install()
+# vLLM wants a memory node for each data-parallel rank, and most machines have only one.
+cpu_resource_utils.get_visible_memory_node = lambda *_: cpu_resource_utils.get_memory_affinity()
 
 
 class CpuTrialPlatform(CpuPlatform):
@@ -34,9 +37,7 @@ class CpuTrialPlatform(CpuPlatform):
                 "MXFP4_MOE_CPU_TRIAL=1 cannot run while vLLM expects a GPU for Triton; "
                 "set CUDA_VISIBLE_DEVICES=-1"
             )
-        # Let any number of ranks share the machine's cores and memory nodes.
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "1")
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # ranks share the cores
         super().check_and_update_config(vllm_config)
         vllm_config.compilation_config.custom_ops = ["none"]  # norms and the like run in torch
         vllm_config.kernel_config.enable_jit_warmup = False  # it samples with a logit bias

@@ -1,0 +1,12 @@
+import math
+
+import pytest
+
+from mxfp4_moe_plugin.demo.agreement import Agreement
+
+
+@pytest.mark.parametrize("bad", [0.02, 0.25, math.nan])
+def test_either_phase_alone_can_fail(bad):
+    assert Agreement(0.005, 0.005).holds
+    assert not Agreement(bad, 0.005).holds
+    assert not Agreement(0.005, bad).holds

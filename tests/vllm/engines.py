@@ -1,0 +1,67 @@
+"""A real vLLM engine inside the worker process, where each start takes only seconds."""
+
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+from mxfp4_moe_plugin.demo.agreement import GENERATED_TOKENS, Completion, compare, prompts
+
+SMALL_ENGINE = {
+    "quantization": "mxfp4_moe",
+    "enforce_eager": True,
+    "max_model_len": 128,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 128,
+    "kv_cache_memory_bytes": 2**26,
+    "enable_prefix_caching": False,
+}
+
+
+@contextmanager
+def engine(folder, environment=(), **options):
+    from vllm import LLM, envs
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    with mock.patch.dict(os.environ, environment):
+        try:
+            yield LLM(str(folder), **SMALL_ENGINE | options)
+        finally:
+            cleanup_dist_env_and_memory()
+            envs.disable_envs_cache()
+
+
+def start(folder, environment=(), **options):
+    with engine(folder, environment, **options):
+        pass
+
+
+def complete(llm):
+    from vllm import SamplingParams
+
+    parameters = SamplingParams(
+        max_tokens=GENERATED_TOKENS, ignore_eos=True, seed=0, logprobs=0, prompt_logprobs=0
+    )
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts()]
+    completions = []
+    for result in llm.generate(requests, parameters, use_tqdm=False):
+        prompt, (output,) = result.prompt_token_ids, result.outputs
+        tokens = [*prompt[1:], *output.token_ids]
+        scored = zip(tokens, [*result.prompt_logprobs[1:], *output.logprobs], strict=True)
+        logprobs = [candidates[token].logprob for token, candidates in scored]
+        completions.append(Completion(prompt, list(output.token_ids), logprobs))
+    return completions
+
+
+def assert_agrees(llm, model, scratch):
+    model.write_decoded(scratch / "decoded")
+    agreement = compare(scratch / "decoded", complete(llm))
+    print(agreement)
+    assert agreement.holds, str(agreement)
+
+
+def modules(llm):
+    return llm.apply_model(lambda model: dict(model.named_modules()))[0]
+
+
+def routed_experts(llm):
+    return [module for name, module in modules(llm).items() if name.endswith(".routed_experts")]

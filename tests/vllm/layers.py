@@ -1,0 +1,159 @@
+"""vLLM's real MoE layer by itself, built, loaded and reloaded as its model loader does."""
+
+import tempfile
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from mxfp4_moe_plugin.backends import BACKENDS
+from mxfp4_moe_plugin.backends.reference import ReferenceBackend, evaluate
+from mxfp4_moe_plugin.checkpoint.quark import mxfp4_config
+from mxfp4_moe_plugin.dispatch import shared_dispatcher
+from mxfp4_moe_plugin.layer import Batch, Layer, Shape, Weights
+from mxfp4_moe_plugin.layouts.hopper import HopperLayout
+from mxfp4_moe_plugin.layouts.plain import PlainLayout
+from mxfp4_moe_plugin.verify import row_errors
+
+PREFIX = "model.layers.1.mlp.experts"
+SMALL = Shape(experts=8, hidden=128, intermediate=64)
+TOP_K = 4
+
+
+class PackingBackend(ReferenceBackend):
+    """The reference on Hopper's layout: two tensors, packed in place, that hold the scales."""
+
+    layout = HopperLayout()
+
+
+@contextmanager
+def hopper_layout_on_cpu():
+    shared_dispatcher.cache_clear()
+    try:
+        with mock.patch.dict(BACKENDS, reference=PackingBackend):
+            yield
+    finally:
+        shared_dispatcher.cache_clear()
+
+
+@contextmanager
+def engine_context():
+    """A one-rank world and a default `VllmConfig`, which the caller may alter."""
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.distributed import (
+        destroy_distributed_environment,
+        destroy_model_parallel,
+        init_distributed_environment,
+        initialize_model_parallel,
+    )
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    config = VllmConfig()
+    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        # One rank sends nothing, so gloo serves on a GPU too.
+        init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0, backend="gloo")
+        try:
+            initialize_model_parallel(1, 1)
+            yield config
+        finally:
+            destroy_model_parallel()
+            destroy_distributed_environment()
+
+
+def quant_config(stored=None):
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    return get_quantization_config("mxfp4_moe").from_config(stored or mxfp4_config([]))
+
+
+def build(shape=SMALL, **options):
+    """A `RoutedExperts`. Options go to vLLM's factory."""
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+    from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    config = get_current_vllm_config()
+    config.compilation_config.static_forward_context.clear()  # lets a prefix be used again
+    options = {"top_k": TOP_K, "prefix": PREFIX, "quant_config": quant_config()} | options
+    with set_default_torch_dtype(torch.bfloat16), config.device_config.device:
+        layer = FusedMoEFactory(
+            num_experts=shape.experts,
+            hidden_size=shape.hidden,
+            intermediate_size=shape.intermediate,
+            **options,
+        ).routed_experts
+        record_metadata_for_reloading(layer)
+    return layer
+
+
+def random_weights(shape=SMALL, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    bounds = [(0, 256), (120, 124)] * 2
+    return Weights(
+        *(
+            torch.randint(*bound, size, generator=generator, dtype=torch.uint8)
+            for bound, size in zip(bounds, shape.plain_sizes, strict=True)
+        )
+    )
+
+
+def stored_tensors(weights):
+    """`weights` as a checkpoint holds them, named from the layer down."""
+    tensors = {}
+    for expert, (w13, w13_scale, w2, w2_scale) in enumerate(zip(*weights, strict=True)):
+        for suffix, gate_up, down in (("weight", w13, w2), ("weight_scale", w13_scale, w2_scale)):
+            for projection, tensor in zip(
+                ("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True
+            ):
+                tensors[f"{expert}.{projection}_proj.{suffix}"] = tensor
+    return tensors
+
+
+def load(layer, weights):
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    with set_default_torch_dtype(torch.bfloat16):
+        list(layer.load_weights(stored_tensors(weights).items()))
+        layer.quant_method.process_weights_after_loading(layer)
+    return layer
+
+
+def reload(layer, tensors):
+    from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
+
+    device = layer.w13_weight.device
+    start_reload(layer)
+    list(layer.load_weights(tensors.items()))
+    finish_reload(layer, None, device)
+
+
+def random_batch(shape=SMALL, tokens=9, top_k=TOP_K, device="cpu"):
+    """The last row is padding, as under a CUDA graph."""
+    generator = torch.Generator().manual_seed(1)
+    x = torch.randn(tokens, shape.hidden, generator=generator).bfloat16()
+    shares, ids = torch.rand(tokens, shape.experts, generator=generator).topk(top_k)
+    ids[-1] = -1
+    return Batch(x.to(device), shares.to(device), ids.int().to(device))
+
+
+def forward(layer, batch):
+    return layer.forward_modular(batch.x, batch.topk_weights, batch.topk_ids)
+
+
+def assert_matches_reference(got, weights, batch, **layer_options):
+    shape = Shape.of(weights.w13)
+    layer = Layer(shape, shape.experts, torch.device("cpu"), **layer_options)
+    expected = evaluate(layer, PlainLayout(), weights, Batch(*(t.cpu() for t in batch[:3])))
+    error = float(row_errors(got.cpu(), expected).max())
+    assert error < 0.01, f"a row's relative error is {error}"
+
+
+def resident_bytes(layer):
+    storages = [parameter.untyped_storage() for parameter in layer.parameters()]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def addresses(layer):
+    return {name: parameter.data_ptr() for name, parameter in layer.named_parameters()}

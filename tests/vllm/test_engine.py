@@ -1,0 +1,94 @@
+"""Whole models in a real vLLM engine on the CPU, against transformers."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from mxfp4_moe_plugin.demo.model import LAYERS, TinyModel, save_checkpoint
+from tests.vllm import layers
+from tests.vllm.engines import assert_agrees, complete, engine, modules, routed_experts
+from tests.vllm.worker import on_cpu
+
+
+@on_cpu
+def test_plain_experts_beside_bf16_shared_experts_and_a_bf16_prediction_layer(tmp_path):
+    """The model's routed_scaling_factor is 2.5: applied twice or never, it would not agree."""
+    from vllm import SamplingParams
+
+    model = TinyModel("plain", mxfp4_dense=False)
+    config = model.config() | {"num_nextn_predict_layers": 1}
+    config["quantization_config"]["exclude"].append(f"re:model.layers.{LAYERS}.*")
+    extra = {f"model.layers.{LAYERS}.mlp.experts.0.up_proj.weight": torch.ones(256, 256).bfloat16()}
+    save_checkpoint(tmp_path / "model", config, model.tensors() | extra)
+    with engine(tmp_path / "model") as llm:
+        assert_agrees(llm, model, tmp_path)
+        shared = modules(llm)["model.layers.1.mlp.shared_experts.gate_up_proj"]
+        assert type(shared.quant_method).__name__ == "UnquantizedLinearMethod"
+        with pytest.raises(ValueError, match="the CPU trial does not implement logit_bias"):
+            llm.generate("a", SamplingParams(logit_bias={1: 1.0}))
+
+
+@on_cpu
+def test_float16_with_codes_and_scales_in_their_own_dtypes(tmp_path):
+    model = TinyModel(intermediate=192)  # its shuffled scales are padded
+    tensors = model.tensors()
+    for name in [name for name, tensor in tensors.items() if tensor.dtype == torch.uint8]:
+        dtype = torch.float8_e8m0fnu if name.endswith("_scale") else torch.int8
+        tensors[name] = tensors[name].view(dtype)
+    save_checkpoint(tmp_path / "model", model.config(), tensors)
+    # A shuffled checkpoint names the plugin itself.
+    with engine(tmp_path / "model", dtype="float16", quantization=None) as llm:
+        assert_agrees(llm, model, tmp_path)
+        assert modules(llm)["model.layers.0.mlp.down_proj"].weight.dtype == torch.float16
+
+
+@pytest.mark.parametrize("mode", ["layerwise", "direct"])
+@on_cpu
+def test_reload_of_a_shuffled_checkpoint_into_packed_weights(tmp_path, mode):
+    first, second = TinyModel(), TinyModel(seed=1)
+    first.write(tmp_path / "first")
+    second.write(tmp_path / "second")
+    with (
+        layers.hopper_layout_on_cpu(),
+        engine(tmp_path / "first", {"VLLM_RELOAD_MODE": mode}) as llm,
+    ):
+        ours = [*routed_experts(llm), modules(llm)["model.layers.0.mlp.down_proj"]]
+        before = [layers.addresses(layer) for layer in ours]
+        assert ours[0].w13_weight_scale.numel() == 0
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "second")})
+        assert_agrees(llm, second, tmp_path)
+        assert [layers.addresses(layer) for layer in ours] == before
+
+
+@on_cpu
+def test_dummy_weights_are_random_and_of_a_sane_size(tmp_path):
+    save_checkpoint(tmp_path, TinyModel().config(), {})
+    with layers.hopper_layout_on_cpu(), engine(tmp_path, load_format="dummy") as llm:
+        layer = routed_experts(llm)[0]
+        dispatcher = layer.quant_method.dispatcher
+        packed = layer.w13_weight.data, layer.w2_weight.data
+        weights = dispatcher.backend.layout.unpack(packed, dispatcher.layer.shape)
+        assert len(weights.w13.unique()) == len(weights.w2.unique()) == 256
+        for scales in (weights.w13_scale, weights.w2_scale):
+            assert 115 <= scales.min() <= scales.max() <= 127
+        assert all(torch.tensor(c.logprobs).isfinite().all() for c in complete(llm))
+
+
+@on_cpu
+def test_torch_compile_leaves_the_plan_to_each_call(tmp_path):
+    from mxfp4_moe_plugin.dispatch import Dispatcher
+
+    model = TinyModel("plain")
+    model.write(tmp_path / "model")
+    # Dynamo with its eager backend: Inductor would spend minutes in the C++ compiler.
+    environment = {"VLLM_CPU_CI_ENV": "1", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    with (
+        engine(tmp_path / "model", environment, enforce_eager=False) as llm,
+        mock.patch.object(Dispatcher, "plan", autospec=True, side_effect=Dispatcher.plan) as plan,
+    ):
+        assert_agrees(llm, model, tmp_path)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+    token_counts = {call.args[1] for call in plan.call_args_list}
+    assert len(token_counts) > 1 and all(type(count) is int for count in token_counts)

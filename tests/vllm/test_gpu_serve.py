@@ -1,0 +1,78 @@
+"""vLLM on a Hopper GPU. These tests can share one GPU under pytest-xdist."""
+
+import gc
+
+import pytest
+import torch
+
+from mxfp4_moe_plugin.demo.agreement import compare, prompts
+from mxfp4_moe_plugin.demo.model import TinyModel
+from mxfp4_moe_plugin.demo.server import serve
+from mxfp4_moe_plugin.demo.target import GPU_WITH_GRAPHS
+from mxfp4_moe_plugin.layer import Shape
+from tests.vllm import layers
+from tests.vllm.worker import on_gpu
+
+DEEPSEEK_V3_TP8 = Shape(experts=256, hidden=7168, intermediate=256)
+TOP_K = 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "model",
+    [TinyModel("plain", mxfp4_dense=False), TinyModel("aiter", mxfp4_dense=True)],
+    ids=["plain", "shuffled-with-mxfp4-dense"],
+)
+def test_serving_with_cuda_graphs_agrees_with_transformers(tmp_path, model):
+    served, decoded, log = (tmp_path / name for name in ("mxfp4", "decoded", "server.log"))
+    model.write(served)
+    model.write_decoded(decoded)
+    with serve(served, log, GPU_WITH_GRAPHS.flags, GPU_WITH_GRAPHS.environment) as server:
+        plans = server.plans()
+        completions = server.complete(prompts())
+    agreement = compare(decoded, completions)
+    print(f"{model}: {plans}\n{agreement}")
+    assert plans.startswith("backend hopper, precision bf16")
+    assert "Graph capturing finished" in log.read_text(), server.error("no graph was captured")
+    assert agreement.holds, server.error(str(agreement))
+
+
+@on_gpu
+def test_loading_keeps_one_copy_of_the_weights():
+    weights = layers.random_weights(DEEPSEEK_V3_TP8)
+    layer_bytes = sum(tensor.nbytes for tensor in weights)
+    with layers.engine_context():
+        # cuBLAS keeps a workspace after its first call, whatever the number of layers.
+        torch.ones(64, 64, device="cuda") @ torch.ones(64, 64, device="cuda")
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        built = [layers.build(DEEPSEEK_V3_TP8, top_k=TOP_K) for _ in range(2)]
+        for layer in built:
+            layers.load(layer, weights)
+        resident = torch.cuda.memory_allocated() - before
+        extra = torch.cuda.max_memory_allocated() - before - resident
+    ratio = resident / (len(built) * layer_bytes)
+    print(f"resident: {ratio:.4f} of the checkpoint; peak: {extra / layer_bytes:.2f} layers more")
+    assert built[0].quant_method.dispatcher.backend.name == "hopper"
+    assert ratio <= 1.03, ratio
+    assert extra < layer_bytes, extra
+
+
+@on_gpu
+def test_a_captured_graph_sees_reloaded_weights():
+    first, second = (layers.random_weights(DEEPSEEK_V3_TP8, seed) for seed in (0, 1))
+    batch = layers.random_batch(DEEPSEEK_V3_TP8, tokens=4, top_k=TOP_K, device="cuda")
+    with layers.engine_context():
+        layer = layers.load(layers.build(DEEPSEEK_V3_TP8, top_k=TOP_K), first)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = layers.forward(layer, batch)
+        graph.replay()
+        layers.assert_matches_reference(out, first, batch)
+
+        before = layers.addresses(layer)
+        layers.reload(layer, layers.stored_tensors(second))
+        graph.replay()
+        layers.assert_matches_reference(out, second, batch)
+        assert layers.addresses(layer) == before

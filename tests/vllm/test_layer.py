@@ -1,0 +1,197 @@
+"""Our method inside vLLM's real MoE layer."""
+
+import gc
+import os
+import pickle
+import weakref
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from mxfp4_moe_plugin import Activation
+from mxfp4_moe_plugin.checkpoint.quark import mxfp4_config
+from mxfp4_moe_plugin.layer import Shape, Weights
+from tests.vllm import layers
+from tests.vllm.layers import PREFIX, build, engine_context, forward, load, random_weights
+from tests.vllm.worker import on_cpu
+
+
+@on_cpu
+def test_packing_keeps_the_one_copy_that_was_loaded():
+    weights, batch = random_weights(), layers.random_batch()
+    with layers.hopper_layout_on_cpu(), engine_context():
+        layer = build()
+        before = layer.w13_weight.data_ptr(), layer.w2_weight.data_ptr()
+        load(layer, weights)
+        layers.assert_matches_reference(forward(layer, batch), weights, batch)
+    assert (layer.w13_weight.data_ptr(), layer.w2_weight.data_ptr()) == before
+    assert layer.w13_weight_scale.numel() == layer.w2_weight_scale.numel() == 0
+    assert layers.resident_bytes(layer) == sum(tensor.nbytes for tensor in weights)
+
+
+@on_cpu
+def test_packing_out_of_place_frees_the_plain_copy():
+    weights = random_weights()
+    with layers.hopper_layout_on_cpu(), engine_context():
+        layer = build()
+        for parameter in layer.parameters():
+            parameter.data = parameter.data.clone()
+        load(layer, weights)
+    assert layers.resident_bytes(layer) == sum(tensor.nbytes for tensor in weights)
+
+
+@on_cpu
+def test_reload_writes_new_weights_to_the_old_addresses():
+    batch = layers.random_batch()
+    with layers.hopper_layout_on_cpu(), engine_context():
+        layer = load(build(), random_weights())
+        before = layers.addresses(layer)
+        for seed in (1, 2):
+            weights = random_weights(seed=seed)
+            layers.reload(layer, layers.stored_tensors(weights))
+            layers.assert_matches_reference(forward(layer, batch), weights, batch)
+            assert layers.addresses(layer) == before
+
+
+@on_cpu
+def test_reload_refuses_a_missing_tensor():
+    tensors = layers.stored_tensors(random_weights(seed=1))
+    del tensors["5.up_proj.weight_scale"]
+    with engine_context():
+        layer = load(build(), random_weights())
+        with pytest.raises(ValueError, match=rf"lacks {PREFIX}\.5\.up_proj\.weight_scale\. "):
+            layers.reload(layer, tensors)
+
+
+@on_cpu
+def test_a_dropped_layer_is_freed():
+    with engine_context() as config:
+        layer = weakref.ref(load(build(), random_weights()))
+        config.compilation_config.static_forward_context.clear()
+    gc.collect()
+    assert layer() is None
+
+
+@on_cpu
+def test_load_balancing_can_move_experts_as_rows_of_the_parameters():
+    weights, batch = random_weights(), layers.random_batch()
+    with layers.hopper_layout_on_cpu(), engine_context():
+        layer = load(build(), weights)
+        for rows in layer.get_expert_weights():
+            rows.copy_(rows.roll(1, 0))
+        moved = Weights(*(tensor.roll(1, 0) for tensor in weights))
+        layers.assert_matches_reference(forward(layer, batch), moved, batch)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "intermediate", "expert_parallel"),
+    [(2, 96, False), (4, 96, False), (8, 256, False), (3, 96, True)],
+)
+@on_cpu
+def test_the_ranks_shares_sum_to_the_layer(ranks, intermediate, expert_parallel):
+    shape = Shape(8, 128, intermediate)
+    weights, batch = random_weights(shape), layers.random_batch(shape)
+    rank_source = "vllm.model_executor.layers.fused_moe.config.get_tensor_model_parallel_rank"
+    total = 0
+    with layers.hopper_layout_on_cpu(), engine_context() as config:
+        config.parallel_config.enable_expert_parallel = expert_parallel
+        for rank in range(ranks):
+            with mock.patch(rank_source, return_value=rank):
+                layer = load(build(shape, tp_size=ranks), weights)
+            total += forward(layer, batch).float()
+    layers.assert_matches_reference(total, weights, batch)
+
+
+@on_cpu
+def test_the_modular_kernel_gives_the_same_bits():
+    from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
+
+    from mxfp4_moe_plugin.vllm.modular import Mxfp4MoeExperts
+
+    batch = layers.random_batch()
+    with layers.hopper_layout_on_cpu(), engine_context():
+        layer = load(build(), random_weights())
+        method, direct = layer.quant_method, forward(layer, batch)
+        method.moe_kernel = make_moe_kernel(
+            method.moe_quant_config,
+            method.moe,
+            Mxfp4MoeExperts,
+            experts_kwargs={"run": partial(method._run, layer)},
+        )
+        assert torch.equal(forward(layer, batch), direct)
+
+
+@pytest.mark.parametrize(
+    ("options", "activation"),
+    [
+        ({"swiglu_limit": 0.5}, Activation("silu", limit=0.5)),
+        (
+            {"activation": "swigluoai_uninterleave", "swiglu_limit": 1.0, "swiglu_alpha": 1.7},
+            Activation("swiglu_oai", limit=1.0, alpha=1.7, beta=0.0),
+        ),
+        (
+            {"activation": "situ", "activation_situ_beta": 0.5, "activation_situ_linear_beta": 2.0},
+            Activation("situ", beta=0.5, linear_beta=2.0),
+        ),
+    ],
+)
+@on_cpu
+def test_the_activation_and_its_constants_are_honoured(options, activation):
+    weights, batch = random_weights(), layers.random_batch()
+    with engine_context():
+        got = forward(load(build(**options), weights), batch)
+    layers.assert_matches_reference(got, weights, batch, activation=activation)
+
+
+@on_cpu
+def test_settings_travel_in_the_config_and_reach_a_draft():
+    weights, batch = random_weights(), layers.random_batch()
+    with engine_context() as config:
+        with mock.patch.dict(os.environ, MXFP4_MOE_PRECISION="mxfp4"):
+            sent = pickle.dumps(layers.quant_config())
+        config.quant_config = pickle.loads(sent)
+        for quant_config in (config.quant_config, layers.quant_config()):
+            got = forward(load(build(quant_config=quant_config), weights), batch)
+            layers.assert_matches_reference(got, weights, batch, precision="mxfp4")
+
+
+@pytest.mark.parametrize(
+    "exclusion", ["re:model.layers.61.*", "model.layers.61.mlp.experts.0.down_proj"]
+)
+@on_cpu
+def test_an_excluded_prediction_layer_keeps_vllms_method(exclusion):
+    with engine_context():
+        quant_config = layers.quant_config(mxfp4_config([exclusion]))
+        ours = build(quant_config=quant_config)
+        excluded = build(quant_config=quant_config, prefix="model.layers.61.mlp.experts")
+    assert type(ours.quant_method).__name__ == "Mxfp4MoeMethod"
+    assert type(excluded.quant_method).__name__ == "UnquantizedFusedMoEMethod"
+    assert excluded.w13_weight.dtype == torch.bfloat16
+
+
+@on_cpu
+def test_excluded_experts_in_the_first_layers_do_not_refuse_the_model():
+    from mxfp4_moe_plugin.vllm.usage import UsageCheck
+
+    with engine_context() as config:
+        config.model_config = SimpleNamespace(get_total_num_hidden_layers=lambda: 4)
+        UsageCheck(is_settled=False).see_experts(PREFIX, lambda name: ".3." in name)
+        with pytest.raises(ValueError, match="no layer of this model"):
+            UsageCheck(is_settled=False).see_experts(PREFIX, lambda name: ".4." in name)
+
+
+@on_cpu
+def test_exclusions_follow_a_models_renaming():
+    from vllm.model_executor.models.utils import WeightsMapper
+
+    with engine_context():
+        quant_config = layers.quant_config(mxfp4_config(["text.layers.2.mlp.experts"]))
+        quant_config.apply_vllm_mapper(WeightsMapper(orig_to_new_prefix={"text.": "model."}))
+        kept, excluded = (
+            build(quant_config=quant_config, prefix=f"model.layers.{index}.mlp.experts")
+            for index in (1, 2)
+        )
+    assert (kept.w13_weight.dtype, excluded.w13_weight.dtype) == (torch.uint8, torch.bfloat16)

@@ -1,0 +1,107 @@
+"""Every option that we do not implement is refused by name, before any weight loads."""
+
+import os
+from functools import reduce
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from mxfp4_moe_plugin.backends.reference import ReferenceBackend
+from mxfp4_moe_plugin.checkpoint.quark import mxfp4_config
+from mxfp4_moe_plugin.layer import Layer
+from mxfp4_moe_plugin.settings import Settings
+from tests.vllm.layers import SMALL, build, engine_context, quant_config
+from tests.vllm.worker import on_cpu
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"has_bias": True}, "expert biases"),
+        ({"apply_router_weight_on_input": True}, "router weights on the experts' input"),
+        ({"is_fused_checkpoint_transposed": True}, "transposed expert tensors"),
+        ({"intermediate_size_unpadded": 32}, "experts that the model pads"),
+        ({"activation": "gelu"}, "the activation gelu"),
+        ({"activation": "swigluoai"}, "the activation swigluoai"),
+        ({"swiglu_alpha": 1.7}, "the activation silu with limit=None, alpha=1.7"),
+    ],
+)
+@on_cpu
+def test_layer_options(options, message):
+    with engine_context(), pytest.raises(ValueError, match=f"does not implement {message}"):
+        build(**options)
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [
+        ("lora_config", SimpleNamespace(), "LoRA; drop --enable-lora"),
+        ("kernel_config.moe_backend", "marlin", "--moe-backend marlin and .* drop one"),
+        ("load_config.load_format", "sharded_state", "--load-format sharded_state"),
+        ("offload_config.uva.cpu_offload_gb", 1, "weight offloading"),
+        ("parallel_config.all2all_backend", "passthrough", "the passthrough all-to-all backend"),
+    ],
+)
+@on_cpu
+def test_engine_options(path, value, message):
+    *parents, name = path.split(".")
+    with engine_context() as config:
+        setattr(reduce(getattr, parents, config), name, value)
+        with pytest.raises(ValueError, match=message):
+            build()
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("VLLM_BATCH_INVARIANT", "1", "batch invariance"),
+        ("MXFP4_MOE_BACKEND", "hopper", "the hopper backend cannot run this layer"),
+        ("MXFP4_MOE_PRECISION", "int4", "MXFP4_MOE_PRECISION must be one of"),
+    ],
+)
+@on_cpu
+def test_variables(variable, value, message):
+    with (
+        engine_context(),
+        mock.patch.dict(os.environ, {variable: value}),
+        pytest.raises(ValueError, match=message),
+    ):
+        build()
+
+
+@on_cpu
+def test_shared_experts_fused_into_the_routed_ones():
+    """vLLM builds such a layer only on a GPU, so this marks a finished one."""
+    from mxfp4_moe_plugin.vllm.options import refuse_unsupported
+
+    with engine_context() as config:
+        layer = build()
+        layer.expert_map_manager.num_fused_shared_experts = 1
+        with pytest.raises(ValueError, match="does not implement fused shared experts"):
+            refuse_unsupported(layer, config)
+
+
+@on_cpu
+def test_static_activation_scales():
+    stored = mxfp4_config([])
+    static_fp8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "symmetric": True}
+    stored["global_quant_config"]["input_tensors"] = static_fp8 | {"is_dynamic": False}
+    with engine_context(), pytest.raises(ValueError, match="static activation scales"):
+        build(quant_config=quant_config(stored))
+
+
+@on_cpu
+def test_cuda_graphs_need_a_backend_that_they_can_capture():
+    from vllm.config import CUDAGraphMode
+
+    from mxfp4_moe_plugin.vllm.options import refuse_uncapturable
+
+    backend = ReferenceBackend(Layer(SMALL, SMALL.experts, torch.device("cuda", 0)), Settings())
+    with engine_context() as config:
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        refuse_uncapturable(backend, config)
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+        with pytest.raises(ValueError, match=r"cannot capture .* reference .* --enforce-eager"):
+            refuse_uncapturable(backend, config)

@@ -1,0 +1,92 @@
+"""A real engine refuses a damaged checkpoint, or one that has no use for us."""
+
+import re
+
+import pytest
+import torch
+
+from mxfp4_moe_plugin.demo.model import TinyModel, save_checkpoint
+from tests.vllm.engines import start
+from tests.vllm.worker import on_cpu
+
+EXPERT = "model.layers.2.mlp.experts.0.up_proj"
+SHARED = "model.layers.1.mlp.shared_experts"
+DAMAGE = {
+    "missing": lambda tensor: None,
+    "short": lambda tensor: tensor[: len(tensor) // 2].clone(),
+    "bf16": lambda tensor: tensor.bfloat16(),
+    "nan": lambda tensor: tensor.index_fill(0, torch.tensor(3), 255),
+}
+
+
+@pytest.mark.parametrize(
+    ("damage", "pattern", "message"),
+    [
+        ("missing", r"2\.mlp\.experts\.0\.", "lacks model.layers.2.mlp.experts.0.gate_proj.weight"),
+        ("missing", r"\.experts\..*_scale", "0.down_proj.weight_scale and 45 more"),
+        ("short", f"{EXPERT}.weight$", f"{EXPERT}.weight has the shape [128, 128], but"),
+        ("bf16", f"{EXPERT}.weight$", f"{EXPERT}.weight is torch.bfloat16, but"),
+        ("nan", f"{EXPERT}.weight_scale", f"{EXPERT}.weight_scale holds the scale byte 255 (NaN)"),
+        ("missing", f"{SHARED}.up_proj.weight_", f"a shard of {SHARED}.gate_up_proj.weight_scale"),
+        ("short", f"{SHARED}.down_proj.weight$", f"{SHARED}.down_proj.weight, of the shape [128,"),
+        ("bf16", f"{SHARED}.down_proj.weight$", f"{SHARED}.down_proj.weight is torch.bfloat16"),
+        ("nan", f"{SHARED}.down_proj.weight_", f"{SHARED}.down_proj.weight_scale holds the scale"),
+    ],
+)
+@on_cpu
+def test_a_damaged_tensor_is_named(tmp_path, damage, pattern, message):
+    model = TinyModel("plain")
+    tensors = {
+        name: DAMAGE[damage](tensor) if re.search(pattern, name) else tensor
+        for name, tensor in model.tensors().items()
+    }
+    save_checkpoint(tmp_path, model.config(), {n: t for n, t in tensors.items() if t is not None})
+    with pytest.raises(ValueError, match=re.escape(message)):
+        start(tmp_path)
+
+
+def unquantised(config):
+    del config["quantization_config"]
+
+
+def fp8(config):
+    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+
+
+def mxfp6(config):
+    config["quantization_config"]["global_quant_config"]["weight"]["dtype"] = "fp6_e2m3"
+
+
+def dense(config):
+    config.update(architectures=["LlamaForCausalLM"], model_type="llama", n_routed_experts=0)
+
+
+def experts_excluded(config):
+    names = [f"model.layers.{index}.mlp.experts.0.up_proj" for index in (1, 2)]
+    config["quantization_config"]["exclude"] += names
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (unquantised, "this one is not quantised"),
+        (fp8, "this one's quant_method is 'fp8'"),
+        (mxfp6, "no layer .* declares no MXFP4 weights"),
+        (dense, "no layer .* has no routed experts"),
+        (experts_excluded, "no layer .* excluded from quantisation"),
+    ],
+)
+@on_cpu
+def test_a_model_that_would_not_use_us(tmp_path, change, message):
+    config = TinyModel("plain").config()
+    change(config)
+    save_checkpoint(tmp_path, config, {})
+    with pytest.raises(ValueError, match=message):
+        start(tmp_path, load_format="dummy")
+
+
+@on_cpu
+def test_vllms_own_override_of_the_experts_precision(tmp_path):
+    save_checkpoint(tmp_path, TinyModel("plain").config(), {})
+    with pytest.raises(ValueError, match="set MXFP4_MOE_PRECISION instead"):
+        start(tmp_path, load_format="dummy", quantization_config={"moe": {"activation": "mxfp8"}})
