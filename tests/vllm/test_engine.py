@@ -81,7 +81,7 @@ def test_torch_compile_leaves_the_plan_to_each_call(tmp_path):
 
     model = TinyModel("plain")
     model.write(tmp_path / "model")
-    # Dynamo with its eager backend: Inductor would spend minutes in the C++ compiler.
+    # Dynamo with its eager backend: Inductor would add a minute in the C++ compiler.
     environment = {"VLLM_CPU_CI_ENV": "1", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     with (
