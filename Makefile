@@ -23,7 +23,7 @@ lint: install
 install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml | $(VENV)/bin/uv
-	$(VENV)/bin/uv pip install --python $(VENV)/bin/python --compile-bytecode --editable '.[vllm,dev]'
+	$(VENV)/bin/uv pip install --python $(VENV)/bin/python --editable '.[vllm,dev]'
 	touch $@
 
 $(VENV)/bin/uv:
