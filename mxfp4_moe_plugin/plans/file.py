@@ -1,7 +1,11 @@
 """The plan file format, as docs/plans.md describes it."""
 
 import json
-from dataclasses import MISSING, dataclass, fields
+import os
+import shutil
+import uuid
+from collections.abc import Sequence
+from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +55,13 @@ class Entry:
         if self.max_tokens is not None and self.max_tokens < self.min_tokens:
             raise ValueError(f"max_tokens {self.max_tokens} is below min_tokens {self.min_tokens}")
 
+    @property
+    def subject(self) -> tuple[str | int, ...]:
+        """What it is for, apart from tokens and revision."""
+        experts = (self.experts, self.global_experts or self.experts)
+        sizes = (*experts, self.hidden, self.intermediate, self.top_k)
+        return (self.gpu.casefold(), self.backend, self.precision, *sizes)
+
     def covers(self, tokens: int, top_k: int) -> bool:
         return top_k == self.top_k and self.min_tokens <= tokens <= (self.max_tokens or tokens)
 
@@ -83,11 +94,75 @@ def parse(content: bytes, source: Path) -> list[Entry]:
     return entries
 
 
+def check_updatable(path: Path) -> None:
+    """Raise unless `path` is a plan file or nothing, in a folder that can be written to."""
+    _read_existing(path)
+    folder = path.resolve().parent
+    if not folder.is_dir():
+        raise ValueError(f"cannot write {path}: there is no folder {folder}")
+    if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+        raise ValueError(f"cannot write {path}: it or its folder is read-only")
+
+
+def update(path: Path, entries: Sequence[Entry]) -> None:
+    """Put `entries` in place of those with the same subjects. All else in the file stays."""
+    document, old = _read_existing(path)
+    replaced = {entry.subject for entry in entries}
+    kept = [entry for entry in old if entry.subject not in replaced]
+    # Sorted, so the file is the same whichever layer came first. A subject's own order stays.
+    merged = sorted([*kept, *entries], key=lambda entry: entry.subject)
+    try:
+        _replace_content(path.resolve(), _format(document, merged))
+    except OSError as error:
+        raise ValueError(f"cannot write {path} ({error.strerror}); it is unchanged") from None
+
+
 def builtin_files() -> list[Path]:
     """The plan files that ship in the wheel; in a checkout, those of configs/plans."""
     here = Path(__file__).parent
     folder = here / "builtin" if (here / "builtin").is_dir() else here.parents[1] / "configs/plans"
     return sorted(folder.glob("*.json"))
+
+
+def _read_existing(path: Path) -> tuple[dict[str, Any], list[Entry]]:
+    """The file's top-level object and its entries, both empty if there is no file."""
+    try:
+        if not path.exists():
+            return {}, []
+        if not path.is_file():
+            raise ValueError(f"{path} is not a plan file: it is a folder or a device")
+        content = path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read {path} ({error.strerror})") from None
+    entries = parse(content, path)
+    return json.loads(content), entries
+
+
+def _format(document: dict[str, Any], entries: Sequence[Entry]) -> str:
+    """One entry to a line, so that diffs are short."""
+    head = {key: value for key, value in document.items() if key != "entries"}
+    records = (
+        {key: value for key, value in asdict(entry).items() if value is not None}
+        for entry in entries
+    )
+    opening = json.dumps(head | {"version": VERSION}, ensure_ascii=False).removesuffix("}")
+    lines = ",\n".join(f"  {json.dumps(record, ensure_ascii=False)}" for record in records)
+    return f'{opening}, "entries": [\n{lines}\n]}}\n'
+
+
+def _replace_content(path: Path, text: str) -> None:
+    """Whatever happens, `path` holds either all of its old content or all of `text`."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
