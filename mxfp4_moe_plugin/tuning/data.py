@@ -30,7 +30,9 @@ def random_weights(geometry: Geometry, device: torch.device) -> Weights:
     return Weights(*tensors)
 
 
-def random_routings(workload: Workload) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def random_routings(
+    workload: Workload, calls: int = CALLS
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each call's top-k weights and ids, on the CPU so that planning needs no GPU."""
     geometry, tokens = workload.geometry, workload.tokens
     routed, chosen = geometry.experts - geometry.shared, geometry.top_k - geometry.shared
@@ -38,7 +40,7 @@ def random_routings(workload: Workload) -> list[tuple[torch.Tensor, torch.Tensor
     shared_weights = torch.ones(shared_ids.shape, dtype=torch.float32)
     generator = torch.Generator().manual_seed(tokens)
     routings = []
-    for _ in range(CALLS):
+    for _ in range(calls):
         scores = torch.randn(tokens, routed, generator=generator, dtype=torch.float32).softmax(-1)
         weights, ids = scores.topk(chosen)
         if workload.routing == "skewed":
@@ -49,7 +51,7 @@ def random_routings(workload: Workload) -> list[tuple[torch.Tensor, torch.Tensor
     return routings
 
 
-def random_inputs(workload: Workload, device: torch.device) -> list[Inputs]:
+def random_inputs(workload: Workload, device: torch.device, calls: int = CALLS) -> list[Inputs]:
     generator = torch.Generator(device).manual_seed(workload.tokens)
     size = (workload.tokens, workload.geometry.hidden)
     return [
@@ -58,7 +60,7 @@ def random_inputs(workload: Workload, device: torch.device) -> list[Inputs]:
             weights.to(device),
             ids.to(device),
         )
-        for weights, ids in random_routings(workload)
+        for weights, ids in random_routings(workload, calls)
     ]
 
 

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Generator, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -39,31 +39,62 @@ class Outcome:
     results: list[Any]  # all that the task yielded, even if it then failed
     failure: str | None
     log: str  # the end of its output
+    timed_out: bool = False
+
+
+class Pool:
+    """Runs at most `jobs` tasks at once, within `gpu_bytes`. One that needs more runs alone."""
+
+    def __init__(self, *, jobs: int, gpu_bytes: int, timeout: int) -> None:
+        self._jobs, self._gpu_bytes, self._timeout = jobs, gpu_bytes, timeout
+        self._tasks: list[Task] = []
+        self._waiting: list[int] = []
+        self._running: dict[int, _Process] = {}
+
+    def submit(self, task: Task) -> int:
+        """Queue `task`, before or during `events`. Returns its index."""
+        self._waiting.append(len(self._tasks))
+        self._tasks.append(task)
+        return self._waiting[-1]
+
+    def events(self) -> Generator[tuple[int, Any], None, None]:
+        """With each task's index, what it yields as that arrives, and at last its `Outcome`.
+
+        Closing the generator ends the tasks.
+        """
+        with tempfile.TemporaryDirectory(prefix="mxfp4-moe-") as folder:
+            try:
+                while self._waiting or self._running:
+                    self._start_those_that_fit(Path(folder))
+                    time.sleep(_POLL_SECONDS)
+                    for index, process in list(self._running.items()):
+                        has_ended = process.has_ended()  # asked first, so no result is missed
+                        for result in process.new_results():
+                            yield index, result
+                        if has_ended:
+                            yield index, self._running.pop(index).finish()
+            finally:
+                for process in self._running.values():
+                    process.stop()
+
+    def _start_those_that_fit(self, folder: Path) -> None:
+        running = self._running
+        for index in list(self._waiting):
+            needed = sum(self._tasks[other].gpu_bytes for other in (index, *running))
+            if not running or (len(running) < self._jobs and needed <= self._gpu_bytes):
+                self._waiting.remove(index)
+                running[index] = _Process(self._tasks[index], folder / str(index), self._timeout)
 
 
 def run_side_by_side(
     tasks: Sequence[Task], *, jobs: int, gpu_bytes: int, timeout: int
 ) -> Generator[tuple[int, Outcome], None, None]:
-    """Yield each task's index and outcome as it ends. Closing the generator ends the rest.
-
-    At most `jobs` run at once, within `gpu_bytes`. A task that needs more than that runs alone.
-    """
-    waiting = list(range(len(tasks)))
-    running: dict[int, _Process] = {}
-    with tempfile.TemporaryDirectory(prefix="mxfp4-moe-") as folder:
-        try:
-            while waiting or running:
-                for index in list(waiting):
-                    needed = sum(tasks[other].gpu_bytes for other in (index, *running))
-                    if not running or (len(running) < jobs and needed <= gpu_bytes):
-                        waiting.remove(index)
-                        running[index] = _Process(tasks[index], Path(folder, str(index)), timeout)
-                time.sleep(_POLL_SECONDS)
-                for index in [index for index, process in running.items() if process.has_ended()]:
-                    yield index, running.pop(index).finish()
-        finally:
-            for process in running.values():
-                process.stop()
+    """Yield each task's index and outcome as it ends. Closing the generator ends the rest."""
+    pool = Pool(jobs=jobs, gpu_bytes=gpu_bytes, timeout=timeout)
+    for task in tasks:
+        pool.submit(task)
+    with closing(pool.events()) as events:
+        yield from ((index, event) for index, event in events if isinstance(event, Outcome))
 
 
 class _Process:
@@ -71,6 +102,8 @@ class _Process:
         self._timeout = timeout
         self._results, self._log = stem.with_suffix(".results"), stem.with_suffix(".log")
         self._results.touch()
+        self._records: list[Any] = []
+        self._bytes_read = 0
         task_file = stem.with_suffix(".task")
         task_file.write_bytes(pickle.dumps(task))
         arguments = map(str, (task_file, self._results, stem.with_name("gpu.lock"), timeout))
@@ -92,16 +125,24 @@ class _Process:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
 
-    def finish(self) -> Outcome:
-        self.stop()
-        results = []
+    def new_results(self) -> list[Any]:
+        known = len(self._records)
         with self._results.open("rb") as file, suppress(EOFError, pickle.UnpicklingError):
-            while True:  # to the end, or to a record that a crash cut short
-                results.append(pickle.load(file))
+            file.seek(self._bytes_read)
+            while True:  # to the end, or to a record that is not whole
+                self._records.append(pickle.load(file))
+                self._bytes_read = file.tell()
+        return [record for record in self._records[known:] if not isinstance(record, Failure)]
+
+    def finish(self) -> Outcome:
+        """Call it once the process has ended and `new_results` has read the last of them."""
+        self.stop()
+        results = self._records
         raised = results and isinstance(results[-1], Failure)
         failure = results.pop().reason if raised else self._abnormal_end()
         lines = self._log.read_text(errors="replace").splitlines()
-        return Outcome(results, failure, "\n".join(lines[-_LOG_LINES:]))
+        timed_out = self._process.returncode == -signal.SIGALRM
+        return Outcome(results, failure, "\n".join(lines[-_LOG_LINES:]), timed_out)
 
     def _abnormal_end(self) -> str | None:
         status = self._process.returncode

@@ -36,6 +36,10 @@ class Turns:
         """Wait until nobody else is using the GPU."""
         self._wait(fcntl.LOCK_EX)
 
+    def allow(self, seconds: int) -> None:
+        """Replace the time that is left with `seconds`."""
+        signal.alarm(seconds)
+
     def _wait(self, mode: int) -> None:
         signal.alarm(0)
         fcntl.flock(self._lock, fcntl.LOCK_UN)

@@ -12,7 +12,7 @@ TINY = Geometry("tiny", experts=5, hidden=64, intermediate=32, top_k=3, shared=1
 TINY_RANK = Geometry("tiny-ep4", experts=16, hidden=64, intermediate=32, top_k=2, ranks=4)
 
 
-def wall_clock_us(calls):
+def wall_clock_us(calls, budget_ms=None):
     start = time.perf_counter()
     for call in calls:
         call()

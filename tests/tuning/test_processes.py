@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mxfp4_moe_plugin.tuning.processes import run_side_by_side
+from mxfp4_moe_plugin.tuning.processes import Outcome, Pool, run_side_by_side
 
 
 @dataclass
@@ -119,6 +119,16 @@ def test_a_hung_process_is_ended_and_its_log_shows_where():
     (outcome,) = run([Job(hangs)], timeout=3)
     assert (outcome.results, outcome.failure) == ([1], "timed out after 3 s")
     assert "in hangs" in outcome.log
+
+
+def test_results_arrive_while_a_task_runs_and_can_prompt_more_tasks():
+    pool = Pool(jobs=2, gpu_bytes=2, timeout=600)
+    pool.submit(Job(hangs))
+    with closing(pool.events()) as events:
+        assert next(events) == (0, 1)
+        assert pool.submit(Job(exits)) == 1
+        assert next(events) == (1, 1)
+        assert next(events) == (1, Outcome([1], "its process exited with status 3", log=""))
 
 
 def test_processes_prepare_together_and_time_alone(tmp_path):

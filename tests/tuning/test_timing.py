@@ -1,9 +1,11 @@
+import math
+
 import pytest
 import torch
 
 from mxfp4_moe_plugin.tuning.data import CALLS
 from mxfp4_moe_plugin.tuning.gpu import find_gpu, measure_rates
-from mxfp4_moe_plugin.tuning.timing import copies_needed
+from mxfp4_moe_plugin.tuning.timing import copies_needed, median_ms
 
 L2 = 50 << 20
 
@@ -13,6 +15,15 @@ L2 = 50 << 20
 )
 def test_calls_that_read_little_rotate_through_more_copies(weight_bytes, copies):
     assert copies_needed(weight_bytes, L2) == copies
+
+
+@pytest.mark.parametrize(
+    ("each_ms", "budget_ms", "replays"), [(0.1, 8, 25), (1, 8, 7), (50, 8, 4), (50, math.inf, 25)]
+)
+def test_slow_calls_get_fewer_replays_and_the_first_never_counts(each_ms, budget_ms, replays):
+    times = [each_ms] * 99 + [2 * each_ms]
+    assert median_ms(times.pop, budget_ms) == each_ms
+    assert 100 - len(times) == replays
 
 
 @pytest.mark.gpu
