@@ -6,6 +6,7 @@ import typer
 
 from mxfp4_moe_plugin.cli.bench import bench
 from mxfp4_moe_plugin.cli.demo import demo
+from mxfp4_moe_plugin.cli.tune import tune
 
 app = typer.Typer(
     help="Fast, checked MXFP4 mixture-of-experts kernels.",
@@ -16,6 +17,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo)
+app.command()(tune)
 app.add_typer(bench, name="bench")
 
 

@@ -1,1 +1,1 @@
-"""Measuring layers: workloads, timing, the hardware's floor and stock vLLM's backends."""
+"""Measuring layers: workloads, timing, the floor, stock vLLM's backends and the tuner."""

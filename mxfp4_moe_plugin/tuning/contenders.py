@@ -36,10 +36,14 @@ PEERS = {
 }
 
 
-def choose_contenders(precision: str, peers: Sequence[str] = ()) -> list[Contender]:
-    """Ours, then the named peers; by default those that have our precision."""
+def check_precision(precision: str) -> None:
     if precision not in ERROR_LIMITS:
         raise ValueError(f"precision must be one of {', '.join(ERROR_LIMITS)}, not {precision!r}")
+
+
+def choose_contenders(precision: str, peers: Sequence[str] = ()) -> list[Contender]:
+    """Ours, then the named peers; by default those that have our precision."""
+    check_precision(precision)
     ours = Contender(OURS, precision)
     if not peers:
         return [ours, *(peer for peer in PEERS.values() if peer.precision == precision)]

@@ -79,12 +79,12 @@ def test_without_a_gpu_there_is_one_clear_line():
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("command", ["", "bench layer"])
+@pytest.mark.parametrize("command", ["", "bench layer", "tune"])
 def test_help_imports_nothing_heavy(command):
     done = run_python("-X", "importtime", "-m", "mxfp4_moe_plugin.cli", *command.split(), "--help")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and done.stdout.startswith(f"Usage: mxfp4-moe {command}")
-    assert "typer" in imported and not imported & {"torch", "numpy", "vllm", "transformers"}
+    assert "typer" in imported and not imported & {"torch", "numpy", "vllm", "huggingface_hub"}
 
 
 @pytest.mark.gpu

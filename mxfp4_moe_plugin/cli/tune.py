@@ -1,0 +1,115 @@
+"""`mxfp4-moe tune`."""
+
+import os
+import shlex
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mxfp4_moe_plugin.cli import options
+from mxfp4_moe_plugin.settings import Settings
+from mxfp4_moe_plugin.tuning.contenders import check_precision
+from mxfp4_moe_plugin.tuning.workloads import Geometry
+
+
+def tune(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="MODEL", help="A model's folder, its config.json or its Hugging Face name."
+        ),
+    ] = None,
+    tp: Annotated[
+        int | None,
+        typer.Option(min=1, help="Tensor-parallel ranks that split MODEL's experts. Default: 1."),
+    ] = None,
+    shape: options.Shapes = None,
+    experts: options.Experts = None,
+    hidden: options.Hidden = None,
+    intermediate: options.Intermediate = None,
+    top_k: options.TopK = None,
+    ep: options.ExpertRanks = None,
+    precision: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAMES", help="bf16, fp8 or mxfp4. Default: MXFP4_MOE_PRECISION, else bf16."
+        ),
+    ] = None,
+    output: Annotated[
+        Path, typer.Option(metavar="FILE", help="The plan file. Its other layers are kept.")
+    ] = Path("plans.json"),
+    jobs: options.Jobs = None,
+) -> None:
+    """Find the fastest correct plans on this GPU, and write a file for MXFP4_MOE_PLANS.
+
+    Give MODEL with --tp or --ep, or named layers, or sizes of your own. Lists are separated by
+    commas. After an interruption, the same command resumes. The exit status is 1 if some batch
+    size is left without a plan.
+    """
+    os.environ.pop("MXFP4_MOE_PLANS", None)  # unused here, and it may name the file to be made
+    settings = Settings.from_env()
+    precisions = [options.precision(name, settings) for name in options.items(precision) or [""]]
+    for name in precisions:
+        check_precision(name)
+    own_ep = ep if model is None or experts else None
+    geometries = options.geometries(shape, experts, hidden, intermediate, top_k, own_ep)
+    geometries += _model_geometries(model, tp, ep)
+    if not geometries:
+        raise ValueError("name what to tune: MODEL --tp N, --shape, or sizes; see --help")
+
+    from rich.console import Console
+
+    from mxfp4_moe_plugin.tuning import summary
+    from mxfp4_moe_plugin.tuning.gpu import find_gpu
+    from mxfp4_moe_plugin.tuning.journal import open_journal
+    from mxfp4_moe_plugin.tuning.tuner import Tuner, choose_layers
+
+    output = _checked_output(output)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
+    gpu = find_gpu()
+    layers = choose_layers(gpu, geometries, precisions, settings)
+    try:
+        with open_journal(output) as journal:
+            tuner = Tuner(gpu, settings, output, journal, jobs=jobs, progress=options.show_progress)
+            tuner.run(layers)
+    except KeyboardInterrupt:
+        options.show_progress("Interrupted. Run the same command to resume.")
+        raise typer.Exit(130) from None
+
+    console = Console(soft_wrap=True)
+    for findings in layers:
+        console.print(summary.table(findings), "")
+    if untuned := [str(each) for each in layers if each.failure or not each.has_every_winner]:
+        typer.echo(f"error: not every batch size got a plan for {', '.join(untuned)}", err=True)
+        raise typer.Exit(1)
+    typer.echo(f"To use these plans: export MXFP4_MOE_PLANS={shlex.quote(str(output))}")
+
+
+def _model_geometries(model: str | None, tp: int | None, ep: int | None) -> list[Geometry]:
+    if model is None:
+        if tp:
+            raise ValueError("--tp needs a MODEL; --shape and --intermediate are already per GPU")
+        return []
+    tp, ep = tp or 1, ep or 1
+    if tp > 1 and ep > 1:
+        raise ValueError(
+            "give --tp or --ep, not both: with --enable-expert-parallel experts are not split, "
+            "so give only --ep, as the server's tensor-parallel times its data-parallel size"
+        )
+
+    from mxfp4_moe_plugin.tuning.models import model_geometry
+
+    return [model_geometry(model, tp=tp, ep=ep)]
+
+
+def _checked_output(output: Path) -> Path:
+    from mxfp4_moe_plugin.plans.file import check_updatable
+
+    output = Path(os.path.expanduser(output)).absolute()
+    try:
+        check_updatable(output)
+    except ValueError as error:
+        raise ValueError(f"{error}; fix that or choose another --output") from None
+    return output

@@ -1,0 +1,107 @@
+import json
+from dataclasses import astuple
+
+import huggingface_hub
+import pytest
+
+from mxfp4_moe_plugin.tuning.models import model_geometry
+
+DEEPSEEK = {
+    "n_routed_experts": 256,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_experts_per_tok": 8,
+}
+KIMI_K3 = {
+    "text_config": {
+        "n_routed_experts": None,
+        "num_experts": 896,
+        "hidden_size": 7168,
+        "routed_expert_hidden_size": 3584,
+        "moe_intermediate_size": 3072,
+        "num_experts_per_token": 16,
+    }
+}
+GPT_OSS = {
+    "num_local_experts": 128,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "experts_per_token": 4,
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(DEEPSEEK))
+    return path
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, path):
+    def download(name, file):
+        if (name, file) != ("org/model", "config.json"):
+            raise OSError("404 Client Error\n\nand many more lines")
+        return str(path)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+
+
+def sizes(model, **ranks):
+    return astuple(model_geometry(str(model), **ranks))[1:5]
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (DEEPSEEK, (256, 7168, 256, 8)),
+        (KIMI_K3, (896, 3584, 384, 16)),
+        (GPT_OSS, (128, 2880, 384, 4)),  # 360, padded to whole blocks as in the server
+    ],
+)
+def test_each_family_at_tp8(path, config, expected):
+    path.write_text(json.dumps(config))
+    assert sizes(path, tp=8) == expected
+
+
+def test_expert_parallel_ranks_hold_whole_experts(path):
+    geometry = model_geometry(str(path), ep=8)
+    assert (geometry.local_experts, geometry.experts, geometry.intermediate) == (32, 256, 2048)
+
+
+def test_a_file_a_folder_and_a_hub_name(path):
+    assert sizes(path) == sizes(path.parent) == sizes("org/model") == (256, 7168, 2048, 8)
+
+
+def test_a_bom_and_crlf(path):
+    path.write_bytes(json.dumps(DEEPSEEK, indent=1).replace("\n", "\r\n").encode("utf-8-sig"))
+    assert sizes(path) == (256, 7168, 2048, 8)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\x89\x00\xff", "not valid JSON"),
+        (b"[]", "not a model's config"),
+        (b'{"hidden_size": 768}', "none of n_routed_experts.*--experts"),
+        (json.dumps(DEEPSEEK | {"hidden_size": "7168"}).encode(), "hidden_size must be a positive"),
+    ],
+)
+def test_bad_configs(path, content, message):
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        sizes(path)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("./missing", "cannot read missing .No such file"),
+        ("missing/config.json", "cannot read missing/config.json"),
+        ("org/typo", r"hub gave no config.json for it \(404 Client Error\); check the name"),
+    ],
+)
+def test_models_that_are_not_there(model, message):
+    with pytest.raises(ValueError, match=message):
+        sizes(model)
