@@ -77,7 +77,7 @@ class Dispatcher:
     def run(self, packed: Packed, batch: Batch, out: torch.Tensor | None = None) -> torch.Tensor:
         """The layer's output, in a new tensor or in `out`, which may be `batch.x` itself."""
         batch.check(self.layer)
-        plan = self.plan(*batch.topk_ids.shape)
+        plan = self.plan(len(batch.x), batch.slots)
         x = batch.x
         if out is None:
             out = x.new_empty(x.shape)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from mxfp4_moe_plugin.activation import Activation
 from mxfp4_moe_plugin.mxfp4 import BLOCK, CODE_DTYPES, FLOAT_DTYPES, check_dtype
@@ -85,6 +86,12 @@ class Batch(NamedTuple):
     topk_weights: torch.Tensor  # [tokens, top_k]
     topk_ids: torch.Tensor  # [tokens, top_k]
     expert_map: torch.Tensor | None = None  # int32: global id -> local index or -1
+    shared_weight: float | None = None  # adds a slot: the last local expert, at this weight
+
+    @property
+    def slots(self) -> int:
+        """How many experts each token has, the shared one included."""
+        return self.topk_ids.shape[1] + (self.shared_weight is not None)
 
     def check(self, layer: Layer) -> None:
         """Raise unless `layer` can take these tensors. Reads no values, so it never syncs."""
@@ -101,17 +108,22 @@ class Batch(NamedTuple):
             )
         if self.expert_map is not None:
             check_dtype("expert_map", self.expert_map, (torch.int32,))
+            if self.expert_map.shape != (layer.global_experts,):
+                raise ValueError(f"expert_map must have {layer.global_experts} entries")
         for name, tensor in zip(self._fields, self, strict=True):
-            if tensor is not None and tensor.device != layer.device:
+            if isinstance(tensor, torch.Tensor) and tensor.device != layer.device:
                 raise ValueError(f"{name} is on {tensor.device}; move it to {layer.device}")
 
     def rows(self, tokens: slice) -> "Batch":
-        return Batch(self.x[tokens], self.topk_weights[tokens], self.topk_ids[tokens], self.expert_map)
+        return Batch(self.x[tokens], self.topk_weights[tokens], self.topk_ids[tokens], *self[3:])
 
-    def local_ids(self, experts: int) -> torch.Tensor:
-        """Each slot's index among the `experts` local ones, or -1."""
-        ids = self.topk_ids.long()
+    def local_routing(self, experts: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each slot's weight, and its index among the `experts` local ones or -1."""
+        weights, ids = self.topk_weights.float(), self.topk_ids.long()
         if self.expert_map is not None:
             known = (ids >= 0) & (ids < len(self.expert_map))
             ids = torch.where(known, self.expert_map[ids * known].long(), -1)
-        return torch.where((ids >= 0) & (ids < experts), ids, -1)
+        ids = torch.where((ids >= 0) & (ids < experts), ids, -1)
+        if self.shared_weight is None:
+            return weights, ids
+        return pad(weights, (0, 1), value=self.shared_weight), pad(ids, (0, 1), value=experts - 1)

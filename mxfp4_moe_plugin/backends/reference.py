@@ -17,8 +17,8 @@ _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 
 def _round_to_fp8(rows: torch.Tensor) -> torch.Tensor:
-    scale = rows.abs().amax(-1, keepdim=True).clamp_min(1e-30) / _FP8_MAX
-    return (rows / scale).to(torch.float8_e4m3fn).float() * scale
+    top = rows.abs().amax(-1, keepdim=True).clamp_min(1e-30)
+    return (rows * (top.reciprocal() * _FP8_MAX)).to(torch.float8_e4m3fn).float() * (top / _FP8_MAX)
 
 
 # How each precision rounds the rows that enter a GEMM.
@@ -37,7 +37,7 @@ def is_capturing(x: torch.Tensor) -> bool:
 def evaluate(layer: Layer, layout: Layout, packed: Packed, batch: Batch) -> torch.Tensor:
     """The layer's output in float32. Only the experts that are hit are decoded, one at a time."""
     round_rows = _ROUNDINGS[layer.precision]
-    ids = batch.local_ids(layer.shape.experts)
+    shares, ids = batch.local_routing(layer.shape.experts)
     with torch.no_grad(), torch.autocast(layer.device.type, enabled=False):
         x = round_rows(batch.x.float())
         out = torch.zeros_like(x, memory_format=torch.contiguous_format)
@@ -47,7 +47,7 @@ def evaluate(layer: Layer, layout: Layout, packed: Packed, batch: Batch) -> torc
             # A token may name an expert twice. Merging its slots keeps the sum's order fixed.
             hits = ids == expert
             tokens = hits.any(-1).nonzero().flatten()
-            share = batch.topk_weights.float().where(hits, 0).sum(-1, keepdim=True)[tokens]
+            share = shares.where(hits, 0).sum(-1, keepdim=True)[tokens]
 
             gate, up = (x[tokens] @ dequantize(w13, w13_scale).T).chunk(2, -1)
             intermediate = activate(layer.activation, gate, up).bfloat16().float()

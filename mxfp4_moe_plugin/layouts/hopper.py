@@ -1,13 +1,16 @@
 """Weights in the order in which Hopper's tensor cores take them. csrc/weights.cuh reads this.
 
-A matrix becomes `[expert, band, chunk, bytes]`. A band is 128 rows and a chunk 64 columns of it:
+A matrix becomes `[expert, band, bytes]`. A band is 128 rows, stored as chunks of 64 columns:
 4,096 bytes of codes, `[tile, lane, 4 words]`, then 256 of scales, `[tile, lane / 4, 4]`. A tile is
 the 16 rows of one warp. In `w13` it holds 8 gate rows, then their 8 up rows, so that each pair
 meets in one thread. Padding is zero.
+
+For FP8, a band ends with each row's largest scale byte, and its chunks hold the distance to it.
 """
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import pad
@@ -23,75 +26,95 @@ _CODE_BYTES = BAND_ROWS * CHUNK_COLUMNS // 2
 _CHUNK_BYTES = _CODE_BYTES + BAND_ROWS * CHUNK_COLUMNS // BLOCK
 _BYTES_AT_A_TIME = 8 << 20  # packing needs about five times this in temporaries
 
-# A word feeds four registers, each from one plain byte. These are the places of that byte's bits.
-_BIT_PLACES = (
-    (0, 1, 2, 9, 16, 17, 18, 25),
-    (4, 5, 6, 13, 20, 21, 22, 29),
-    (10, 11, 12, 19, 26, 27, 28, 3),
-    (14, 7, 8, 15, 30, 23, 24, 31),
-)
-_SPREAD_BYTE = torch.tensor(
-    [
-        [sum((byte >> bit & 1) << place for bit, place in enumerate(places)) for byte in range(256)]
-        for places in _BIT_PLACES
-    ],
-    device="cpu",
-).int()
-
-# [band, tile, row / 8, row % 8, chunk, word, k / 8, lane % 4] -> [k / 8, row / 8, word order]
-_CODE_ORDER = (6, 2, 0, 4, 1, 3, 7, 5)
-# [band, tile, row / 8, row % 8, chunk, block] -> [band, chunk, tile, row % 8, row / 8, block]
+# Tensors are first tiled as [band, tile, row / 8, row % 8, chunk, ...], and then permuted.
 _SCALE_ORDER = (0, 4, 1, 3, 2, 5)
+
+
+@dataclass(frozen=True)
+class _Encoding:
+    """How four plain bytes make a word that csrc/decode_<precision>.cuh takes apart cheaply."""
+
+    columns: tuple[int, ...]  # how a chunk's 32 bytes of one row are split into axes
+    order: tuple[int, ...]  # two axes that tell a word's bytes apart, then the order of words
+    bit_places: tuple[tuple[int, ...], ...]  # of each of those bytes
+    has_row_tops: bool
+
+
+_ENCODINGS = {
+    "bf16": _Encoding(
+        columns=(4, 2, 4),  # slice, k / 8, lane % 4
+        order=(6, 2, 0, 4, 1, 3, 7, 5),
+        bit_places=(
+            (0, 1, 2, 9, 16, 17, 18, 25),
+            (4, 5, 6, 13, 20, 21, 22, 29),
+            (10, 11, 12, 19, 26, 27, 28, 3),
+            (14, 7, 8, 15, 30, 23, 24, 31),
+        ),
+        has_row_tops=False,
+    ),
+    "fp8": _Encoding(
+        columns=(2, 2, 4, 2),  # slice, k / 16, lane % 4, byte
+        order=(6, 8, 0, 4, 1, 3, 7, 5, 2),
+        bit_places=(
+            (0, 1, 2, 7, 4, 5, 6, 15),
+            (8, 9, 10, 23, 12, 13, 14, 31),
+            (16, 17, 18, 3, 20, 21, 22, 11),
+            (24, 25, 26, 19, 28, 29, 30, 27),
+        ),
+        has_row_tops=True,
+    ),
+}
 
 
 class HopperLayout(Layout):
     name = "hopper"
     tensor_names = ("w13", "w2")
 
+    def __init__(self, precision: str = "bf16") -> None:
+        self._encoding = _ENCODINGS[precision]
+
     def allocate(self, shape: Shape, device: torch.device) -> Weights:
-        gate_up, down = _matrices(shape)
+        gate_up, down = self._matrices(shape)
         return Weights(
             *gate_up.allocate(shape.experts, device), *down.allocate(shape.experts, device)
         )
 
     def pack(self, weights: Weights) -> Packed:
-        gate_up, down = _matrices(Shape.of(weights.w13))
+        gate_up, down = self._matrices(Shape.of(weights.w13))
         return gate_up.pack(*weights[:2]), down.pack(*weights[2:])
 
     def unpack(self, packed: Packed, shape: Shape) -> Weights:
-        gate_up, down = _matrices(shape)
+        gate_up, down = self._matrices(shape)
         return Weights(*gate_up.unpack(packed[0]), *down.unpack(packed[1]))
+
+    def packed_sizes(self, shape: Shape) -> list[tuple[int, ...]]:
+        return [(shape.experts, *matrix.packed_size) for matrix in self._matrices(shape)]
+
+    def _matrices(self, shape: Shape) -> tuple["_Matrix", "_Matrix"]:
+        return (
+            _Matrix(2 * shape.intermediate, shape.hidden, self._encoding, gated=True),
+            _Matrix(shape.hidden, shape.intermediate, self._encoding, gated=False),
+        )
 
 
 def round_up(size: int, step: int) -> int:
     return size + -size % step
 
 
-def packed_sizes(shape: Shape) -> list[tuple[int, ...]]:
-    return [(shape.experts, *matrix.packed_size) for matrix in _matrices(shape)]
-
-
-def _matrices(shape: Shape) -> tuple["_Matrix", "_Matrix"]:
-    return (
-        _Matrix(2 * shape.intermediate, shape.hidden, gated=True),
-        _Matrix(shape.hidden, shape.intermediate, gated=False),
-    )
-
-
 class _Matrix:
     """The geometry of `w13` (gated) or `w2`."""
 
-    def __init__(self, rows: int, columns: int, *, gated: bool) -> None:
-        self.rows, self.columns, self.gated = rows, columns, gated
+    def __init__(self, rows: int, columns: int, encoding: _Encoding, *, gated: bool) -> None:
+        self.rows, self.columns, self.encoding, self.gated = rows, columns, encoding, gated
         self.bands = math.ceil(rows / BAND_ROWS)
         self.chunks = math.ceil(columns / CHUNK_COLUMNS)
-        self.packed_size = (self.bands, self.chunks, _CHUNK_BYTES)
+        tail_bytes = BAND_ROWS if encoding.has_row_tops else 0
+        self.packed_size = (self.bands, self.chunks * _CHUNK_BYTES + tail_bytes)
 
     def allocate(self, experts: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         """Plain codes, then plain scales, at the start of a buffer of the packed size."""
-        buffer = torch.zeros(
-            experts * math.prod(self.packed_size), dtype=torch.uint8, device=device
-        )
+        size = experts * math.prod(self.packed_size)
+        buffer = torch.zeros(size, dtype=torch.uint8, device=device)
         weights = experts * self.rows * self.columns
         codes, scales = buffer[: weights // 2], buffer[weights // 2 :][: weights // BLOCK]
         return codes.view(experts, self.rows, -1), scales.view(experts, self.rows, -1)
@@ -99,53 +122,78 @@ class _Matrix:
     def pack(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         size = (len(codes), *self.packed_size)
         if _came_from_allocate(codes, scales, math.prod(size)):
-            packed, scales = (
-                codes.new_empty(0).set_(codes.untyped_storage(), 0, size),
-                scales.clone(),
-            )
+            packed = codes.as_strided((math.prod(size),), (1,)).view(size)
+            scales = scales.clone()
         else:
             packed = codes.new_empty(size)
         # Last expert first: a packed expert is larger, so it covers only codes already read.
         for some in self._slices_last_first(len(codes)):
-            chunks = packed[some].flatten(0, 1)
-            chunks[..., :_CODE_BYTES] = self._pack_codes(codes[some])
-            tiled = self._tile(scales[some], CHUNK_COLUMNS // BLOCK)
-            chunks[..., _CODE_BYTES:] = tiled.permute(_SCALE_ORDER).flatten(2)
+            code_area, scale_area, tail = self._areas(packed[some])
+            code_area[:] = self._pack_codes(codes[some])
+            stored = scales[some]
+            if self.encoding.has_row_tops:
+                tops = stored.amax(-1, keepdim=True)
+                tail[:] = self._tile(tops, 1, 1).permute(_SCALE_ORDER).flatten(1)
+                stored = tops - stored
+            tiled = self._tile(stored, self.chunks, CHUNK_COLUMNS // BLOCK)
+            scale_area[:] = tiled.permute(_SCALE_ORDER).flatten(2)
         return packed
 
     def unpack(self, packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        chunks = packed.flatten(0, 1)
-        words = chunks[..., :_CODE_BYTES].view(torch.int32).unflatten(-1, (8, 8, 4, 4))
-        registers = words.new_zeros((4, *words.shape), dtype=torch.uint8)
-        for register, places in zip(registers, _BIT_PLACES, strict=True):
-            for bit, place in enumerate(places):
-                register |= ((words >> place & 1) << bit).to(torch.uint8)
-        codes = registers.unflatten(0, (2, 2)).permute(_inverse(_CODE_ORDER))
-        scales = chunks[..., _CODE_BYTES:].unflatten(-1, (8, 8, 2, 2))
-        return (
-            self._untile(codes, self.columns // 2),
-            self._untile(scales.permute(_inverse(_SCALE_ORDER)), self.columns // BLOCK),
-        )
+        code_area, scale_area, tail = self._areas(packed)
+        scales = self._unpack_scales(scale_area, self.columns // BLOCK)
+        if self.encoding.has_row_tops:
+            scales = self._unpack_scales(tail.unsqueeze(1), 1) - scales
+        return self._unpack_codes(code_area), scales
 
     def _slices_last_first(self, experts: int) -> Iterator[slice]:
         count = max(1, _BYTES_AT_A_TIME // math.prod(self.packed_size))
         return (slice(first, first + count) for first in reversed(range(0, experts, count)))
 
+    def _areas(self, packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Views of the codes and the scales as `[band, chunk, bytes]`, and of the bands' tails."""
+        bands, end = packed.flatten(0, 1), self.chunks * _CHUNK_BYTES
+        chunks = bands[:, :end].unflatten(1, (self.chunks, _CHUNK_BYTES))
+        return chunks[..., :_CODE_BYTES], chunks[..., _CODE_BYTES:], bands[:, end:]
+
     def _pack_codes(self, codes: torch.Tensor) -> torch.Tensor:
-        tiled = self._tile(codes, CHUNK_COLUMNS // 2).unflatten(-1, (4, 2, 4))
-        registers = tiled.permute(_CODE_ORDER).reshape(4, -1)
-        words = registers.new_zeros(registers.shape[1], dtype=torch.int32)
-        for spread, register in zip(_SPREAD_BYTE.to(codes.device), registers, strict=True):
-            words |= spread.index_select(0, register.int())
+        encoding = self.encoding
+        tiled = self._tile(codes, self.chunks, CHUNK_COLUMNS // 2).unflatten(-1, encoding.columns)
+        parts = tiled.permute(encoding.order).reshape(4, -1)
+        bits = (
+            torch.arange(256, device=codes.device)[:, None] >> torch.arange(8, device=codes.device)
+            & 1
+        )
+        places = torch.tensor(encoding.bit_places, device=codes.device)
+        spread_bytes = (bits << places[:, None]).sum(-1).int()
+
+        words = parts.new_zeros(parts.shape[1], dtype=torch.int32)
+        for spread, part in zip(spread_bytes, parts, strict=True):
+            words |= spread.index_select(0, part.int())
         return words.view(torch.uint8).view(-1, self.chunks, _CODE_BYTES)
 
-    def _tile(self, plain: torch.Tensor, chunk_width: int) -> torch.Tensor:
+    def _unpack_codes(self, area: torch.Tensor) -> torch.Tensor:
+        encoding, words = self.encoding, area.view(torch.int32)
+        parts = words.new_zeros((4, *words.shape), dtype=torch.uint8)
+        for part, places in zip(parts, encoding.bit_places, strict=True):
+            for bit, place in enumerate(places):
+                part |= ((words >> place & 1) << bit).to(torch.uint8)
+        sizes = (len(area), 8, 2, 8, self.chunks, *encoding.columns)
+        permuted = parts.view([sizes[axis] for axis in encoding.order])
+        return self._untile(permuted.permute(_inverse(encoding.order)), self.columns // 2)
+
+    def _unpack_scales(self, area: torch.Tensor, width: int) -> torch.Tensor:
+        return self._untile(
+            area.unflatten(-1, (8, 8, 2, -1)).permute(_inverse(_SCALE_ORDER)), width
+        )
+
+    def _tile(self, plain: torch.Tensor, chunks: int, chunk_width: int) -> torch.Tensor:
         """`[expert, row, width]` -> `[expert and band, tile, row / 8, row % 8, chunk, width]`"""
         if self.gated:
             plain = plain.unflatten(1, (2, -1, 8)).transpose(1, 2).flatten(1, 3)
-        extra_width = self.chunks * chunk_width - plain.shape[-1]
+        extra_width = chunks * chunk_width - plain.shape[-1]
         padded = pad(plain, (0, extra_width, 0, self.bands * BAND_ROWS - self.rows))
-        return padded.reshape(-1, 8, 2, 8, self.chunks, chunk_width)
+        return padded.reshape(-1, 8, 2, 8, chunks, chunk_width)
 
     def _untile(self, tiled: torch.Tensor, width: int) -> torch.Tensor:
         padded = tiled.flatten(4).flatten(0, 3).unflatten(0, (-1, self.bands * BAND_ROWS))
@@ -157,7 +205,7 @@ class _Matrix:
 
 def _came_from_allocate(codes: torch.Tensor, scales: torch.Tensor, packed_bytes: int) -> bool:
     storage = codes.untyped_storage()
-    return (
+    return bool(
         codes.is_contiguous()
         and codes.storage_offset() == 0
         and storage.nbytes() == packed_bytes

@@ -1,0 +1,1 @@
+"""CUDA C++ kernels for sm_90a, compiled by NVRTC with the layer's shape as constants."""

@@ -1,0 +1,106 @@
+"""The Hopper backend: what it supports, and how a plan gets from source to launch."""
+
+import functools
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from mxfp4_moe_plugin.backends.base import Backend, Plan
+from mxfp4_moe_plugin.backends.hopper import cache, defaults, nvrtc
+from mxfp4_moe_plugin.backends.hopper.arguments import make_call, normalized
+from mxfp4_moe_plugin.backends.hopper.direct import DirectPlan
+from mxfp4_moe_plugin.backends.hopper.driver import Module
+from mxfp4_moe_plugin.backends.hopper.plan import HopperPlan, Launcher
+from mxfp4_moe_plugin.backends.hopper.sorted import SortedPlan
+from mxfp4_moe_plugin.layer import Batch, Layer, Packed
+from mxfp4_moe_plugin.layouts.hopper import HopperLayout
+from mxfp4_moe_plugin.settings import Settings
+
+MAX_EXPERTS = 1024  # the sort has a thread for each
+_PLAN_TYPES: dict[str, type[HopperPlan]] = {"direct": DirectPlan, "sorted": SortedPlan}
+
+_load_module = functools.cache(Module)  # modules stay loaded, so load each only once
+
+
+class HopperBackend(Backend):
+    name = "hopper"
+    revision = 1
+    capturable = True
+    max_top_k = 32  # the combine has a lane for each slot
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self._cache_folder = settings.cache_dir or cache.default_folder()
+        self.layout: HopperLayout = HopperLayout(layer.precision)
+        self._packed_sizes = self.layout.packed_sizes(layer.shape)
+        self._launchers: dict[Plan, Launcher] = {}
+
+    @classmethod
+    def why_not(cls, layer: Layer) -> str | None:
+        if layer.device.type != "cuda" or torch.version.hip:
+            return f"it needs an NVIDIA Hopper GPU, and the weights are on {layer.device}"
+        if torch.cuda.get_device_capability(layer.device) != (9, 0):
+            return f"it needs a Hopper GPU, not {torch.cuda.get_device_name(layer.device)}"
+        if layer.precision not in ("bf16", "fp8"):
+            return f"it computes in bf16 or fp8, not {layer.precision}"
+        if layer.shape.experts > MAX_EXPERTS:
+            return f"it takes up to {MAX_EXPERTS} experts on a GPU, not {layer.shape.experts}"
+        try:
+            nvrtc.version()
+        except (ImportError, RuntimeError) as error:
+            return f"NVRTC does not load ({error}); install cuda-bindings for torch's CUDA version"
+        return None
+
+    @classmethod
+    def make_plan(cls, precision: str, choices: dict[str, Any]) -> Plan:
+        choices = dict(choices)
+        kernel = choices.pop("kernel", None)
+        if kernel not in list(_PLAN_TYPES):
+            raise ValueError(f"kernel must be {' or '.join(_PLAN_TYPES)}, not {kernel!r}")
+        plan_type = _PLAN_TYPES[kernel]
+        if choices.keys() != plan_type.allowed.keys():
+            raise ValueError(f"a {kernel} plan has the keys kernel, {', '.join(plan_type.allowed)}")
+        return plan_type(precision=precision, **choices)
+
+    def default_plans(self) -> Sequence[Plan]:
+        return defaults.all_plans(self.layer)
+
+    def default_plan(self, tokens: int, top_k: int) -> Plan:
+        return defaults.choose(self.layer, tokens, top_k)
+
+    def prepare(self, plans: Sequence[Plan]) -> None:
+        own = [plan for plan in plans if isinstance(plan, HopperPlan)]
+        with ThreadPoolExecutor() as pool:  # NVRTC releases the GIL
+            cubins = list(pool.map(self._cubin, own))
+        for plan, cubin in zip(own, cubins, strict=True):
+            module = _load_module(cubin, self.layer.device)
+            self._launchers[plan] = plan.launcher(self.layer, module)
+
+    def run(self, plan: Plan, packed: Packed, batch: Batch, out: torch.Tensor) -> None:
+        self._check_packed(packed)
+        launcher = self._launchers[plan]
+        tokens = len(batch.x)
+        if tokens == 0:
+            return
+        pieces = math.ceil(tokens / launcher.max_tokens(batch.slots))
+        size = math.ceil(tokens / pieces)
+        for first in range(0, tokens, size):
+            rows = slice(first, first + size)
+            piece = normalized(batch if pieces == 1 else batch.rows(rows))
+            launcher.launch(make_call(packed, piece, out[rows]))
+
+    def _cubin(self, plan: HopperPlan) -> bytes:
+        return cache.cached_cubin(plan.source(self.layer), self._cache_folder)
+
+    def _check_packed(self, packed: Packed) -> None:
+        """The kernels trust these sizes, and engines may replace the tensors at any time."""
+        if [tensor.shape for tensor in packed] != self._packed_sizes or not all(
+            tensor.is_contiguous() and tensor.device == self.layer.device for tensor in packed
+        ):
+            raise ValueError(
+                f"the weights are not packed for {self.layer.shape} on {self.layer.device}; "
+                "they must be loaded before the first call"
+            )

@@ -1,0 +1,118 @@
+// The direct plan, for a few tokens: `gate_up`, then `down`, with no sort and no combine.
+// The work is cut fine enough that one token's experts keep every SM loading.
+#include "direct/product.cuh"
+
+static_assert(!FP8, "FP8 takes the sorted plan");
+
+// The largest burst up to `limit` that leaves the last one as full as can be.
+DEVICE constexpr int even_burst(int chunks, int limit) {
+  return ceil_div(chunks, ceil_div(chunks, limit));
+}
+
+// ---- Stage 1: a thread block takes GATE_UP_TILES tiles for one group, and its warps split K.
+
+constexpr int GATE_UP_WARPS = X_UP_WARPS;
+constexpr int GATE_UP_BURST = even_burst(ceil_div(GateUp::CHUNKS, GATE_UP_WARPS), X_UP_BURST);
+
+struct GateUpShared {
+  RowBuffer<GATE_UP_BURST> rows[GATE_UP_WARPS];
+  float4 sums[2][GATE_UP_TILES][GATE_UP_WARPS][WARP];  // two sets, so one barrier per item will do
+  Groups groups;
+};
+
+USES_SHARED(gate_up, GateUpShared)
+extern "C" __global__ void __launch_bounds__(GATE_UP_WARPS * WARP, X_UP_BLOCKS)
+    gate_up(const __grid_constant__ Call call, uint16_t* intermediate) {
+  constexpr int GROUP_ITEMS = GateUp::BANDS * BAND_TILES / GATE_UP_TILES;
+  GateUpShared& shared = dynamic_shared<GateUpShared>();
+  const int lane = lane_index(), warp = warp_index();
+  follow_previous_kernel();
+  shared.groups.find(call);
+
+  const int items = shared.groups.count * GROUP_ITEMS;
+  const auto tiles_of = [&](int item) -> Tiles<GateUp::CHUNKS> {
+    if (item >= items) return {};
+    const int tile = item % GROUP_ITEMS * GATE_UP_TILES;
+    return {&call.w13[shared.groups[item / GROUP_ITEMS].expert].bands[tile / BAND_TILES], tile % BAND_TILES};
+  };
+  for (int item = blockIdx.x, set = 0; item < items; item += gridDim.x, set ^= 1) {
+    const Group group = shared.groups[item / GROUP_ITEMS];
+    float sums[GATE_UP_TILES][4] = {};
+    multiply<GATE_UP_WARPS>(tiles_of(item), tiles_of(item + gridDim.x), warp,
+                            Rows(group, call.x, HIDDEN_PIECES, call.top_k), shared.rows[warp], sums);
+#pragma unroll
+    for (int tile = 0; tile < GATE_UP_TILES; tile++)
+      shared.sums[set][tile][warp][lane] = {sums[tile][0], sums[tile][1], sums[tile][2], sums[tile][3]};
+    __syncthreads();
+    if (warp >= GATE_UP_TILES) continue;
+
+    // Warp i finishes tile i. A lane has gate and up of one column, for two members.
+    float gate[2] = {}, up[2] = {};
+#pragma unroll
+    for (const auto& of_warp : shared.sums[set][warp]) {
+      const float4 part = of_warp[lane];
+      gate[0] += part.x, gate[1] += part.y, up[0] += part.z, up[1] += part.w;
+    }
+    const int column = (item % GROUP_ITEMS * GATE_UP_TILES + warp) * TILE_ROWS / 2 + lane / 4;
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+      if (const int member = lane % 4 * 2 + i; member < group.size)
+        intermediate[group.pairs[member] * INTERMEDIATE_PIECES * PIECE_COLUMNS + column] =
+            pack_bf16(activate(gate[i], up[i]), 0);
+  }
+}
+
+// ---- Stage 2: a thread block takes DOWN_TILES tiles of the output, and its warps split the groups.
+
+constexpr int DOWN_WARPS = X_DOWN_WARPS;
+constexpr int DOWN_BURST = even_burst(Down::CHUNKS, X_DOWN_BURST);
+constexpr int DOWN_COLUMNS = DOWN_TILES * TILE_ROWS;
+static_assert(HIDDEN % DOWN_COLUMNS == 0);
+
+struct DownShared {
+  RowBuffer<DOWN_BURST> rows[DOWN_WARPS];
+  float results[MAX_PAIRS][DOWN_COLUMNS];
+  float topk_weights[MAX_PAIRS];
+  Groups groups;
+};
+
+USES_SHARED(down, DownShared)
+extern "C" __global__ void __launch_bounds__(DOWN_WARPS * WARP, X_DOWN_BLOCKS)
+    down(const __grid_constant__ Call call, const uint4* intermediate) {
+  DownShared& shared = dynamic_shared<DownShared>();
+  const int lane = lane_index(), warp = warp_index(), first_tile = blockIdx.x * DOWN_TILES;
+  if (threadIdx.x < call.pairs()) shared.topk_weights[threadIdx.x] = call.weight(threadIdx.x);
+  shared.groups.find(call);
+  const auto tiles_of = [&](int group) -> Tiles<Down::CHUNKS> {
+    if (group >= shared.groups.count) return {};
+    return {&call.w2[shared.groups[group].expert].bands[first_tile / BAND_TILES], first_tile % BAND_TILES};
+  };
+  prefetch_burst<1, DOWN_TILES, DOWN_BURST>(tiles_of(warp), 0);
+  follow_previous_kernel();
+
+  for (int index = warp; index < shared.groups.count; index += DOWN_WARPS) {
+    const Group group = shared.groups[index];
+    float sums[DOWN_TILES][4] = {};
+    multiply<1>(tiles_of(index), tiles_of(index + DOWN_WARPS), 0,
+                Rows(group, intermediate, INTERMEDIATE_PIECES, 1), shared.rows[warp], sums);
+#pragma unroll
+    for (int tile = 0; tile < DOWN_TILES; tile++)
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        if (const int member = lane % 4 * 2 + i % 2; member < group.size)
+          shared.results[group.pairs[member]][tile * TILE_ROWS + i / 2 * 8 + lane / 4] = sums[tile][i];
+  }
+  __syncthreads();
+
+  // The weighted sum, in slot order. A thread takes two columns of one token.
+  for (int i = 2 * threadIdx.x; i < call.tokens * DOWN_COLUMNS; i += 2 * blockDim.x) {
+    const int token = i / DOWN_COLUMNS, column = i % DOWN_COLUMNS;
+    float sums[2] = {};
+    for (int pair = token * call.top_k; pair < (token + 1) * call.top_k; pair++) {
+      if (shared.groups.expert_of[pair] < 0) continue;
+      sums[0] += shared.topk_weights[pair] * shared.results[pair][column];
+      sums[1] += shared.topk_weights[pair] * shared.results[pair][column + 1];
+    }
+    call.store_output(token, blockIdx.x * DOWN_COLUMNS + column, sums);
+  }
+}

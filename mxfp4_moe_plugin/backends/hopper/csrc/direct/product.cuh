@@ -1,0 +1,122 @@
+// One warp multiplies a few tiles of weights by one group's rows. Weights go from global memory
+// straight to registers: with so little arithmetic, a pipeline would only add latency.
+#pragma once
+#include "direct/groups.cuh"
+
+// A burst is the chunks whose loads are in flight together.
+template <int BURST>
+using RowBuffer = uint4[BURST][GROUP_PAIRS][LINE_PIECES];
+
+// A group's rows in x or in the intermediate. Eight lanes copy a row's chunk, so each has two rows.
+struct Rows {
+  const uint4* starts[2];  // null past the group's size
+  int width;               // in pieces
+
+  DEVICE Rows(const Group& group, const uint4* matrix, int width, int pairs_per_row) : width(width) {
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      const int member = 4 * i + lane_index() / LINE_PIECES;
+      starts[i] = member < group.size ? matrix + group.pairs[member] / pairs_per_row * width : nullptr;
+    }
+  }
+
+  DEVICE void copy(int chunk, uint4 (&to)[GROUP_PAIRS][LINE_PIECES]) const {
+    const int piece = lane_index() % LINE_PIECES, in_row = chunk * LINE_PIECES + piece;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      const int member = 4 * i + lane_index() / LINE_PIECES;
+      if (starts[i])
+        copy_piece(shared_address(&to[member][piece ^ member]), starts[i] + in_row,
+                   width % LINE_PIECES == 0 || in_row < width);
+    }
+  }
+};
+
+// Some tiles of a band, all along K.
+template <int CHUNKS>
+struct Tiles {
+  const Band<CHUNKS>* band;  // or null
+  int first;
+};
+
+// Starts a burst on its way to L2. Tiles are interleaved within a chunk, so this fetches an equal
+// share of it in one run, and the thread blocks that have the other tiles fetch the rest.
+template <int STRIDE, int TILES, int BURST, int CHUNKS>
+DEVICE void prefetch_burst(Tiles<CHUNKS> tiles, int first_chunk) {
+  constexpr int TILE_BYTES = sizeof(Chunk) / BAND_TILES;
+#if X_AHEAD == 1
+  const int chunk = first_chunk + lane_index() * STRIDE;
+  if (tiles.band && lane_index() < BURST && chunk < CHUNKS)
+    bulk_prefetch(tiles.band->bytes + chunk * sizeof(Chunk) + tiles.first * TILE_BYTES, TILES * TILE_BYTES);
+#elif X_AHEAD == 2
+#pragma unroll
+  for (int i = 0; i < TILES; i++) {
+  const int chunk = first_chunk + lane_index() / 4 * STRIDE;
+  if (tiles.band && lane_index() / 4 < BURST && chunk < CHUNKS) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(&(*tiles.band)[chunk].codes[tiles.first + i][lane_index() % 4 * 8]));
+    if (lane_index() % 4 == 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(&(*tiles.band)[chunk].scales[tiles.first + i]));
+  }}
+#endif
+}
+
+DEVICE void multiply_chunk(const Encoded& encoded, const uint2 (&tokens)[Bf16::SLICES], bool rare,
+                           float (&sums)[4]) {
+#pragma unroll
+  for (int slice = 0; slice < Bf16::SLICES; slice++) {
+    Fragment fragment;
+    Bf16::decode(encoded, slice, fragment);
+    if (rare) Bf16::AnySlice(encoded, slice).multiply(sums, tokens[slice]);
+    else mma_bf16(sums, fragment, tokens[slice]);
+  }
+}
+
+// Adds chunks `first_chunk`, `first_chunk + STRIDE`, ... of `tiles` to `sums`.
+template <int STRIDE, int CHUNKS, int TILES, int BURST>
+DEVICE void multiply(Tiles<CHUNKS> tiles, Tiles<CHUNKS> next, int first_chunk, const Rows& rows,
+                     RowBuffer<BURST>& buffer, float (&sums)[TILES][4]) {
+  constexpr int SPAN = STRIDE * BURST;
+  const int lane = lane_index();
+#pragma unroll 1
+  for (int first = first_chunk; first < CHUNKS; first += SPAN) {
+    const auto exists = [&](int i) { return CHUNKS % SPAN == 0 || first + i * STRIDE < CHUNKS; };
+    Encoded encoded[BURST][TILES] = {};
+#pragma unroll
+    for (int i = 0; i < BURST; i++) {
+      if (!exists(i)) continue;
+      const Chunk& chunk = (*tiles.band)[first + i * STRIDE];
+#pragma unroll
+      for (int tile = 0; tile < TILES; tile++)
+        encoded[i][tile] = {__ldcs(&chunk.codes[tiles.first + tile][lane]),
+                            __ldcs(&chunk.scales[tiles.first + tile][lane / 4])};
+    }
+#pragma unroll
+    for (int i = 0; i < BURST; i++)
+      if (exists(i)) rows.copy(first + i * STRIDE, buffer[i]);
+    if (first + SPAN < CHUNKS) prefetch_burst<STRIDE, TILES, BURST>(tiles, first + SPAN);
+    else prefetch_burst<STRIDE, TILES, BURST>(next, first_chunk);
+
+    uint32_t flags = 0;
+#pragma unroll
+    for (int i = 0; i < BURST * TILES; i++) flags |= Bf16::rare_flags(encoded[i / TILES][i % TILES].scales);
+    const bool rare = __any_sync(ALL_LANES, flags & RARE_BITS);
+    wait_for_pieces();
+    __syncwarp();
+
+    const auto multiply_burst = [&](bool rare) {
+#pragma unroll
+      for (int i = 0; i < BURST; i++) {
+        if (!exists(i)) continue;
+        uint2 tokens[Bf16::SLICES];
+#pragma unroll
+        for (int slice = 0; slice < Bf16::SLICES; slice++) {
+          const int row = lane % 8, piece = slice * SLICE_PIECES + lane / 8 % SLICE_PIECES;
+          tokens[slice] = load_two_matrices(shared_address(&buffer[i][row][piece ^ row]));
+        }
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++) multiply_chunk(encoded[i][tile], tokens, rare, sums[tile]);
+      }
+    };
+    rare ? multiply_burst(true) : multiply_burst(false);
+    __syncwarp();  // before the buffer is overwritten
+  }
+}

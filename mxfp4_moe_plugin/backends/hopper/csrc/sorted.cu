@@ -1,0 +1,43 @@
+// The sorted plan: `sort`, then `both_stages`, then `combine`.
+#include "sorted/combine.cuh"
+#include "sorted/consumer.cuh"
+#include "sorted/producers.cuh"
+#include "sorted/scheduler.cuh"
+#include "sorted/sort.cuh"
+
+// Every thread starts with 96 registers. The sums of a large block need more.
+constexpr bool MOVES_REGISTERS = BLOCK_ROWS > 64;
+constexpr int CONSUMER_REGISTERS = 112, PRODUCER_REGISTERS = 32;
+
+// Persistent, one thread block per SM. Stage 2 shares the kernel so that it fills stage 1's tail.
+USES_SHARED(both_stages, Pipeline)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    both_stages(const __grid_constant__ Call call, const __grid_constant__ Scratch scratch) {
+  Pipeline& pipeline = dynamic_shared<Pipeline>();
+  if (threadIdx.x == 0) pipeline.init();
+  __syncthreads();
+  follow_previous_kernel();
+
+  const int warp = warp_index();
+  if (warp < CONSUMER_WARPS) {
+    if constexpr (MOVES_REGISTERS) raise_registers<CONSUMER_REGISTERS>();
+    Consumer(call, scratch, pipeline, warp).run();
+    return;
+  }
+  if constexpr (MOVES_REGISTERS) lower_registers<PRODUCER_REGISTERS>();
+  Cursor<DEPTH> at;
+  if (warp == SCHEDULER_WARP) {
+    if (lane_index() == 0) schedule(scratch, pipeline);
+  } else if (warp == LOADER_WARP) {
+    for (Items items(pipeline); items.wait(); items.finish()) {
+      const Item& item = items.current();
+      if (lane_index() != 0) continue;
+      if (item.stage == GATE_UP) load_weights(call.w13, pipeline, item, at);
+      else if (item.stage == DOWN) load_weights(call.w2, pipeline, item, at);
+      else pipeline.item_wanted.arrive();
+    }
+  } else {
+    for (Items items(pipeline); items.wait(); items.finish())
+      if (items.current().stage != QUANTIZE) gather_tokens(call, scratch, pipeline, items.current(), at);
+  }
+}

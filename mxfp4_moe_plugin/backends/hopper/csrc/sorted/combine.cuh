@@ -1,0 +1,48 @@
+// Each token's weighted sum, in slot order: no atomics, so the same input gives the same bits.
+#pragma once
+#include "sorted/scratch.cuh"
+
+constexpr int COMBINE_THREADS = 128;  // a piece each
+
+extern "C" __global__ void __launch_bounds__(COMBINE_THREADS) combine(Call call, Scratch scratch) {
+  constexpr int IN_FLIGHT = 9;  // eight routed experts and a shared one
+  const int token = blockIdx.x, piece = blockIdx.y * COMBINE_THREADS + threadIdx.x;
+
+  // Lane i holds slot i. The sort has finished, since the previous kernel waited for it.
+  const int lane = lane_index(), pair = token * call.top_k + lane;
+  const int own_row = lane < call.top_k ? scratch.row_of_pair[pair] : -1;
+  float own_weight = own_row >= 0 ? call.weight(pair) : 0;
+  follow_previous_kernel();
+  if (FP8 && own_row >= 0) own_weight *= scratch.intermediate8.scales[own_row];
+
+  float sums[PIECE_COLUMNS] = {};
+  for (int first = 0; first < call.top_k; first += IN_FLIGHT) {
+    uint4 pieces[IN_FLIGHT] = {};
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      const int row = __shfl_sync(ALL_LANES, own_row, first + i);
+      if (first + i < call.top_k && row >= 0 && piece < HIDDEN_PIECES)
+        pieces[i] = __ldcs(scratch.partial.at(call.pairs(), row, piece));
+    }
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      const float weight = __shfl_sync(ALL_LANES, own_weight, first + i);
+#pragma unroll
+      for (int word = 0; word < 4; word++) {
+        const float2 values = unpack_bf16(word_of(pieces[i], word));
+        sums[2 * word] += weight * values.x;
+        sums[2 * word + 1] += weight * values.y;
+      }
+    }
+  }
+  if (piece < HIDDEN_PIECES) call.store_output(token, piece * PIECE_COLUMNS, sums);
+
+  // Nobody reads these lines again, so spare memory their write-back. Eight lanes share a line.
+  __syncwarp();
+  const int first_piece = piece & -LINE_PIECES;
+  for (int first = 0; X_DISCARD && first < call.top_k; first += LINE_PIECES) {
+    const int row = __shfl_sync(ALL_LANES, own_row, first + piece % LINE_PIECES);
+    if (row >= 0 && first_piece < HIDDEN_PIECES)
+      discard_line(scratch.partial.at(call.pairs(), row, first_piece + row % LINE_PIECES));
+  }
+}

@@ -1,0 +1,50 @@
+// The global memory that the sorted plan's three kernels pass between them.
+#pragma once
+#include "layer.cuh"
+
+// The warps that stage and store their results together.
+constexpr int TEAM_WARPS = X_TEAM;
+constexpr int BAND_TEAMS = BAND_TILES / TEAM_WARPS;
+
+// A bf16 matrix, one row per sorted pair, cut into slabs as wide as one team's results.
+// So a team stores its results with one bulk copy. Pieces stay swizzled as they were staged.
+template <int WIDTH>
+struct Slabs {
+  static constexpr int PIECES = WIDTH;  // in a row of a slab
+  uint4* base;
+
+  DEVICE static int swizzle(int row, int piece) { return piece ^ row % (PIECES < 8 ? PIECES : 8); }
+
+  // Scratch is bounded, so 32 bits are enough for an offset.
+  DEVICE uint4* at(uint32_t rows, uint32_t row, uint32_t piece) const {
+    return base + ((piece / PIECES * rows + row) * PIECES + swizzle(row, piece % PIECES));
+  }
+};
+
+// A row-major e4m3 matrix with a scale for each row.
+struct Quantized {
+  uint2* values;
+  float* scales;
+};
+
+// Up to BLOCK_ROWS consecutive sorted rows of one expert.
+struct alignas(16) Block {
+  int expert, first_row, rows;
+  int progress;  // counts the teams that have stored stage 1, then the warps that quantised it
+};
+constexpr int GATE_UP_DONE = GateUp::BANDS * BAND_TEAMS;
+
+struct Queue {
+  int next_ticket, blocks;
+};
+
+// sorted.py mirrors this struct.
+struct Scratch {
+  Slabs<TEAM_WARPS> intermediate;
+  Slabs<2 * TEAM_WARPS> partial;  // stage 2's results, before the weighted sum
+  int* token_of_row;
+  int* row_of_pair;  // -1 if the pair adds nothing
+  Block* blocks;
+  Queue* queue;
+  Quantized x8, intermediate8;  // FP8 only
+};

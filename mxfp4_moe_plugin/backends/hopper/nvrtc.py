@@ -1,0 +1,52 @@
+"""Compiles a `Source` to a cubin. Needs no GPU."""
+
+from typing import Any, NamedTuple
+
+from mxfp4_moe_plugin.backends.hopper.source import Source
+
+OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=--verbose")
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str  # with ptxas's report of registers and spills
+
+
+def version() -> tuple[int, int]:
+    major, minor = _call("nvrtcVersion")
+    return major, minor
+
+
+def compile_source(source: Source) -> Compiled:
+    names = [name.encode() for name in source.files]
+    texts = [text.encode() for text in source.files.values()]
+    main = f'#include "{source.main}"'.encode()
+    (program,) = _call("nvrtcCreateProgram", main, b"main.cu", len(names), texts, names)
+    try:
+        try:
+            _call("nvrtcCompileProgram", program, len(OPTIONS), [o.encode() for o in OPTIONS])
+        except RuntimeError as error:
+            raise RuntimeError(f"{source.main} does not compile:\n{_log(program)}") from error
+        return Compiled(_read("nvrtcGetCUBIN", program), _log(program))
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+def _log(program: Any) -> str:
+    return _read("nvrtcGetProgramLog", program).rstrip(b"\0").decode(errors="replace")
+
+
+def _read(getter: str, program: Any) -> bytes:
+    (size,) = _call(f"{getter}Size", program)
+    buffer = bytearray(size)
+    _call(getter, program, buffer)
+    return bytes(buffer)
+
+
+def _call(function: str, *arguments: Any) -> list[Any]:
+    from cuda.bindings import nvrtc
+
+    status, *results = getattr(nvrtc, function)(*arguments)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise RuntimeError(f"{function} failed with {status.name}")
+    return results

@@ -1,0 +1,77 @@
+"""What the Hopper backend's kinds of plan have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+
+from mxfp4_moe_plugin.backends.base import Plan
+from mxfp4_moe_plugin.backends.hopper.arguments import Call
+from mxfp4_moe_plugin.backends.hopper.driver import Module
+from mxfp4_moe_plugin.backends.hopper.source import Source, make_source
+from mxfp4_moe_plugin.layer import Layer
+
+
+class Launcher(ABC):
+    """One plan's loaded kernels."""
+
+    @abstractmethod
+    def max_tokens(self, top_k: int) -> int:
+        """The most that one launch takes."""
+
+    @abstractmethod
+    def launch(self, call: Call) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperPlan(Plan, ABC):
+    """Its choices become constants of `csrc/<kernel>.cu`, under their names in capitals."""
+
+    backend = "hopper"
+    kernel: ClassVar[str]
+    allowed: ClassVar[dict[str, Sequence[int]]]
+    x: tuple = ()
+
+    def __post_init__(self) -> None:
+        for name, values in self.allowed.items():
+            value = getattr(self, name)
+            if type(value) is not int or value not in values:
+                raise ValueError(f"{name} must be one of {list(values)}, not {value!r}")
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        return {"kernel": self.kernel} | {name: getattr(self, name) for name in self.allowed}
+
+    def source(self, layer: Layer) -> Source:
+        constants = {name.upper(): getattr(self, name) for name in self.allowed}
+        constants |= {"X_" + k: v for k, v in (X | dict(self.x)).items() if k in X}
+        return make_source(f"{self.kernel}.cu", layer, constants)
+
+    @abstractmethod
+    def launcher(self, layer: Layer, module: Module) -> Launcher: ...
+
+
+X = dict(
+    TEAM=4,
+    WIDE=136,
+    BATCH=2,
+    DISCARD=1,
+    LOOK=4,
+    NOLOAD=0,
+    NOGATHER=0,
+    FENCE=0,
+    AHEAD=1,
+    UP_WARPS=8,
+    UP_BURST=7,
+    UP_BLOCKS=3,
+    DOWN_WARPS=9,
+    DOWN_BURST=4,
+    DOWN_BLOCKS=2,
+)
+
+
+def allocate_scratch(size: int, device: torch.device) -> torch.Tensor:
+    """From torch's allocator on every call, which is what makes graphs and streams safe."""
+    return torch.empty(size, dtype=torch.uint8, device=device)

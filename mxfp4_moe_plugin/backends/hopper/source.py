@@ -1,0 +1,81 @@
+"""The source text of one plan's kernels for one layer."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from mxfp4_moe_plugin.activation import Activation
+from mxfp4_moe_plugin.layer import Layer
+
+_CSRC = Path(__file__).with_name("csrc")
+
+
+@dataclass(frozen=True)
+class Source:
+    main: str  # the file to compile
+    files: Mapping[str, str]  # by the name that includes them
+
+
+def make_source(main: str, layer: Layer, plan_constants: Mapping[str, int]) -> Source:
+    shape = layer.shape
+    constants: dict[str, float] = {
+        "FP8": layer.precision == "fp8",
+        "EXPERTS": shape.experts,
+        "HIDDEN": shape.hidden,
+        "INTERMEDIATE": shape.intermediate,
+        **_activation_constants(layer.activation),
+        **plan_constants,
+    }
+    lines = [
+        f"#define {k} {v}"
+        if k.startswith("X_")
+        else f"constexpr {type(v).__name__} {k} = {str(v).lower()};"
+        for k, v in constants.items()
+    ]
+    return Source(
+        main,
+        {
+            **_fixed_files(),
+            "constants.cuh": "\n".join(["#pragma once", *lines]),
+            "wgmma.cuh": "".join(_wgmma_overload(n, layer.precision) for n in range(8, 129, 8)),
+        },
+    )
+
+
+def _activation_constants(activation: Activation) -> dict[str, float]:
+    """The constants of `activate` in csrc/layer.cuh."""
+    beta = activation.beta or 0.0
+    is_situ = activation.kind == "situ"
+    return {
+        "LIMIT": activation.limit or 0.0,
+        "SIGMOID_SLOPE": activation.alpha or 1.0,
+        "UP_OFFSET": 0.0 if is_situ else beta,
+        "GATE_SOFT_LIMIT": beta if is_situ else 0.0,
+        "UP_SOFT_LIMIT": activation.linear_beta or 0.0,
+    }
+
+
+@functools.cache
+def _fixed_files() -> dict[str, str]:
+    paths = sorted([*_CSRC.rglob("*.cu"), *_CSRC.rglob("*.cuh")])
+    return {path.relative_to(_CSRC).as_posix(): path.read_text("utf-8") for path in paths}
+
+
+def _wgmma_overload(n: int, precision: str) -> str:
+    """PTX names every accumulator register, so each N needs an asm statement of its own."""
+    count = n // 2
+    types, no_transpose = (
+        ("k32.f32.e4m3.e4m3", "") if precision == "fp8" else ("k16.f32.bf16.bf16", ", 0")
+    )
+    sums = ", ".join(f"%{i}" for i in range(count))
+    a = ", ".join(f"%{count + i}" for i in range(4))
+    outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    return f"""
+template <>
+DEVICE void wgmma<{n}>(float* sums, const uint32_t (&a)[4], uint64_t b) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{n}{types}"
+               " {{{sums}}}, {{{a}}}, %{count + 4}, 1, 1, 1{no_transpose};"
+               : {outputs}
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}}"""

@@ -1,0 +1,101 @@
+"""Runs every default plan with poisoned memory, and compares it with float64 row by row."""
+
+from contextlib import contextmanager
+
+import torch
+
+from mxfp4_moe_plugin.activation import Activation, activate
+from mxfp4_moe_plugin.backends.hopper.backend import HopperBackend
+from mxfp4_moe_plugin.layer import Batch, Layer, Shape, Weights
+from mxfp4_moe_plugin.settings import Settings
+
+GPU = torch.device("cuda:0")
+ROW_TOLERANCE = 0.008  # three roundings to bf16 give 0.003, and rows of 32 values scatter more
+
+
+def random_weights(shape, seed=0):
+    generator = torch.Generator(GPU).manual_seed(seed)
+    return Weights(
+        *(
+            torch.randint(*bounds, size, generator=generator, dtype=torch.uint8, device=GPU)
+            for bounds, size in zip([(0, 256), (117, 124)] * 2, shape.plain_sizes, strict=True)
+        )
+    )
+
+
+def random_batch(shape, tokens, top_k, seed=0):
+    """Ids are drawn with replacement, so tokens often name an expert twice."""
+    generator = torch.Generator(GPU).manual_seed(seed)
+    options = {"generator": generator, "device": GPU}
+    return Batch(
+        torch.randn(tokens, shape.hidden, dtype=torch.bfloat16, **options),
+        torch.rand(tokens, top_k, **options) + 0.1,
+        torch.randint(shape.experts, (tokens, top_k), dtype=torch.int32, **options),
+    )
+
+
+def decode(codes, scales):
+    """From the bits' definition, sharing nothing with the package."""
+    nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()
+    exponent, mantissa = nibbles >> 1 & 3, (nibbles & 1).double()
+    size = torch.where(exponent == 0, mantissa / 2, (2 + mantissa) * (1 << exponent) / 4)
+    scale = (scales.long() - 127 + 1023 << 52).view(torch.float64)
+    return (1 - 2 * (nibbles >> 3)) * size * scale.repeat_interleave(32, -1)
+
+
+def exact(weights, batch, activation=None):
+    x, shares, ids, expert_map = batch[:4]
+    local = dict(enumerate(range(len(weights.w13)) if expert_map is None else expert_map.tolist()))
+    out = torch.zeros_like(x, dtype=torch.float64)
+    for global_id in ids.unique().tolist():
+        if not 0 <= (expert := local.get(global_id, -1)) < len(weights.w13):
+            continue
+        w13, w13_scale, w2, w2_scale = (tensor[expert] for tensor in weights)
+        tokens, slots = (ids == global_id).nonzero(as_tuple=True)
+        gate, up = (x[tokens].bfloat16().double() @ decode(w13, w13_scale).T).chunk(2, -1)
+        intermediate = activate(activation or Activation(), gate, up).bfloat16().double()
+        down = intermediate @ decode(w2, w2_scale).T
+        out.index_add_(0, tokens, down * shares[tokens, slots, None])
+    return out
+
+
+def assert_rows_match(got, expected, label=""):
+    """A row that should be zero must be exactly zero."""
+    wrong = ~((got.double() - expected).norm(dim=-1) <= ROW_TOLERANCE * expected.norm(dim=-1))
+    assert not wrong.any(), f"{label}: wrong rows {wrong.nonzero().flatten().tolist()[:20]}"
+
+
+@contextmanager
+def poisoned():
+    """In this mode `torch.empty` fills bytes with 0xFF and floats with NaN."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+class Bench:
+    def __init__(self, shape: Shape, weights=None, activation=None, plans=None):
+        self.shape, self.activation = shape, activation or Activation()
+        self.weights = weights or random_weights(shape)
+        layer = Layer(shape, shape.experts, GPU, activation=self.activation)
+        self.backend = HopperBackend(layer, Settings.from_env())
+        self.plans = plans or self.backend.default_plans()
+        self.backend.prepare(self.plans)
+        with poisoned():
+            self.packed = self.backend.layout.pack(self.weights)
+
+    def run(self, plan, batch):
+        with poisoned():
+            out = batch.x.new_empty(batch.x.shape)
+            self.backend.run(plan, self.packed, batch, out)
+        return out
+
+    def outputs(self, batch):
+        return [self.run(plan, batch) for plan in self.plans]
+
+    def check(self, batch):
+        expected = exact(self.weights, batch, self.activation)
+        for plan, out in zip(self.plans, self.outputs(batch), strict=True):
+            assert_rows_match(out, expected, f"{plan}, {len(out)} tokens")
