@@ -69,6 +69,7 @@ class Layer:
     device: torch.device
     precision: str = "bf16"
     activation: Activation = field(default_factory=Activation)
+    batch_invariant: bool = False  # a token's bits must not depend on the rest of its batch
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
