@@ -20,12 +20,14 @@ _PAIRS_FOR_ONE_SORT_BLOCK = 2048
 class SortedPlan(HopperPlan):
     kernel = "sorted"
     allowed = {  # noqa: RUF012
-        "block_rows": range(8, 145, 8),
+        "block_rows": range(8, 177, 8),
+        "warp_tiles": (1, 2),
         "step_lines": (1, 2, 4),
         "down_bands": (2, 4, 8, 14),
     }
 
     block_rows: int  # the most token rows that share one pass over an expert's weights
+    warp_tiles: int  # of 16 weight rows, for each warp: 1 gives four warpgroups and 2 gives two
     step_lines: int  # of 128 bytes of each token row, in a pipeline step
     down_bands: int  # in a stage-2 item
 

@@ -38,7 +38,7 @@ def make_source(main: str, layer: Layer, plan_constants: Mapping[str, int]) -> S
         {
             **_fixed_files(),
             "constants.cuh": "\n".join(["#pragma once", *lines]),
-            "wgmma.cuh": "".join(_wgmma_overload(n, layer.precision) for n in range(8, 129, 8)),
+            "wgmma.cuh": "".join(_wgmma_overload(n, layer.precision) for n in range(8, 177, 8)),
         },
     )
 
@@ -72,8 +72,7 @@ def _wgmma_overload(n: int, precision: str) -> str:
     a = ", ".join(f"%{count + i}" for i in range(4))
     outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
     return f"""
-template <>
-DEVICE void wgmma<{n}>(float* sums, const uint32_t (&a)[4], uint64_t b) {{
+DEVICE void wgmma(float (&sums)[{count}], const uint32_t (&a)[4], uint64_t b) {{
   asm volatile("wgmma.mma_async.sync.aligned.m64n{n}{types}"
                " {{{sums}}}, {{{a}}}, %{count + 4}, 1, 1, 1{no_transpose};"
                : {outputs}

@@ -30,15 +30,12 @@ extern "C" __global__ void __launch_bounds__(GATE_UP_WARPS * WARP, X_UP_BLOCKS)
   shared.groups.find(call);
 
   const int items = shared.groups.count * GROUP_ITEMS;
-  const auto tiles_of = [&](int item) -> Tiles<GateUp::CHUNKS> {
-    if (item >= items) return {};
-    const int tile = item % GROUP_ITEMS * GATE_UP_TILES;
-    return {&call.w13[shared.groups[item / GROUP_ITEMS].expert].bands[tile / BAND_TILES], tile % BAND_TILES};
-  };
   for (int item = blockIdx.x, set = 0; item < items; item += gridDim.x, set ^= 1) {
     const Group group = shared.groups[item / GROUP_ITEMS];
+    const int first_tile = item % GROUP_ITEMS * GATE_UP_TILES;
     float sums[GATE_UP_TILES][4] = {};
-    multiply<GATE_UP_WARPS>(tiles_of(item), tiles_of(item + gridDim.x), warp,
+    multiply<GATE_UP_WARPS>(call.w13[group.expert].bands[first_tile / BAND_TILES],
+                            first_tile % BAND_TILES, warp,
                             Rows(group, call.x, HIDDEN_PIECES, call.top_k), shared.rows[warp], sums);
 #pragma unroll
     for (int tile = 0; tile < GATE_UP_TILES; tile++)
@@ -53,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(GATE_UP_WARPS * WARP, X_UP_BLOCKS)
       const float4 part = of_warp[lane];
       gate[0] += part.x, gate[1] += part.y, up[0] += part.z, up[1] += part.w;
     }
-    const int column = (item % GROUP_ITEMS * GATE_UP_TILES + warp) * TILE_ROWS / 2 + lane / 4;
+    const int column = (first_tile + warp) * TILE_ROWS / 2 + lane / 4;
 #pragma unroll
     for (int i = 0; i < 2; i++)
       if (const int member = lane % 4 * 2 + i; member < group.size)
@@ -83,17 +80,12 @@ extern "C" __global__ void __launch_bounds__(DOWN_WARPS * WARP, X_DOWN_BLOCKS)
   const int lane = lane_index(), warp = warp_index(), first_tile = blockIdx.x * DOWN_TILES;
   if (threadIdx.x < call.pairs()) shared.topk_weights[threadIdx.x] = call.weight(threadIdx.x);
   shared.groups.find(call);
-  const auto tiles_of = [&](int group) -> Tiles<Down::CHUNKS> {
-    if (group >= shared.groups.count) return {};
-    return {&call.w2[shared.groups[group].expert].bands[first_tile / BAND_TILES], first_tile % BAND_TILES};
-  };
-  prefetch_burst<1, DOWN_TILES, DOWN_BURST>(tiles_of(warp), 0);
   follow_previous_kernel();
 
   for (int index = warp; index < shared.groups.count; index += DOWN_WARPS) {
     const Group group = shared.groups[index];
     float sums[DOWN_TILES][4] = {};
-    multiply<1>(tiles_of(index), tiles_of(index + DOWN_WARPS), 0,
+    multiply<1>(call.w2[group.expert].bands[first_tile / BAND_TILES], first_tile % BAND_TILES, 0,
                 Rows(group, intermediate, INTERMEDIATE_PIECES, 1), shared.rows[warp], sums);
 #pragma unroll
     for (int tile = 0; tile < DOWN_TILES; tile++)

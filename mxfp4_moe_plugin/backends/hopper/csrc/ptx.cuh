@@ -40,13 +40,21 @@ DEVICE void follow_previous_kernel() {
   asm volatile("griddepcontrol.launch_dependents;");
 }
 
-template <int THREADS>
-DEVICE void sync_team(int team) {
-  asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(THREADS) : "memory");
+DEVICE void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(WARPGROUP) : "memory");
 }
 
 // Makes ordinary writes to shared memory visible to wgmma and bulk copies.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The same for another thread's writes, once a barrier has shown them to this one. Far cheaper.
+DEVICE void acquire_for_async_proxy() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+#else
+  fence_async_proxy();
+#endif
+}
 
 DEVICE void increment_release(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
@@ -66,6 +74,12 @@ struct Barrier {
   }
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // One arrival for the warp. An `if` here would make ptxas treat the caller's loop as divergent.
+  DEVICE void arrive_as_warp() {
+    __syncwarp();
+    asm volatile("{.reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF;"
+                 " @chosen mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(shared_address(this)) : "memory");
   }
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
@@ -175,6 +189,11 @@ DEVICE void store_matrices_transposed(uint32_t row, const uint32_t (&from)[1]) {
 DEVICE void store_matrices_transposed(uint32_t row, const uint32_t (&from)[2]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
                ::"r"(row), "r"(from[0]), "r"(from[1]) : "memory");
+}
+
+DEVICE void store_matrices_transposed(uint32_t row, const uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(row), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
 }
 
 #define DEFINE_MMA(name, shape_and_types)                                           \

@@ -5,9 +5,19 @@
 #include "sorted/scheduler.cuh"
 #include "sorted/sort.cuh"
 
-// Every thread starts with 96 registers. The sums of a large block need more.
-constexpr bool MOVES_REGISTERS = BLOCK_ROWS > 64;
-constexpr int CONSUMER_REGISTERS = 112, PRODUCER_REGISTERS = 32;
+// Two tiles of a large block need more than an even share of the registers.
+constexpr bool MOVES_REGISTERS = WARP_TILES == 2;
+constexpr int CONSUMER_REGISTERS = 232, PRODUCER_REGISTERS = 40;
+
+// Memory would idle during the sort, so fetch some weights that are sure to be read into L2:
+// a share of those of the first token's experts.
+DEVICE void prefetch_weights(const Call& call) {
+  constexpr int SHARE = X_PRE * sizeof(Chunk);
+  const int expert = call.local_expert(blockIdx.x % call.top_k);
+  const int skipped = blockIdx.x / call.top_k * SHARE;
+  if (SHARE && expert >= 0 && skipped + SHARE <= sizeof(GateUp))
+    bulk_prefetch(reinterpret_cast<const uint8_t*>(&call.w13[expert]) + skipped, SHARE);
+}
 
 // Persistent, one thread block per SM. Stage 2 shares the kernel so that it fills stage 1's tail.
 USES_SHARED(both_stages, Pipeline)
@@ -15,6 +25,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     both_stages(const __grid_constant__ Call call, const __grid_constant__ Scratch scratch) {
   Pipeline& pipeline = dynamic_shared<Pipeline>();
   if (threadIdx.x == 0) pipeline.init();
+  if (threadIdx.x == WARP) prefetch_weights(call);
   __syncthreads();
   follow_previous_kernel();
 

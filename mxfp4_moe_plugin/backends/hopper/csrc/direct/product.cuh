@@ -32,33 +32,6 @@ struct Rows {
   }
 };
 
-// Some tiles of a band, all along K.
-template <int CHUNKS>
-struct Tiles {
-  const Band<CHUNKS>* band;  // or null
-  int first;
-};
-
-// Starts a burst on its way to L2. Tiles are interleaved within a chunk, so this fetches an equal
-// share of it in one run, and the thread blocks that have the other tiles fetch the rest.
-template <int STRIDE, int TILES, int BURST, int CHUNKS>
-DEVICE void prefetch_burst(Tiles<CHUNKS> tiles, int first_chunk) {
-  constexpr int TILE_BYTES = sizeof(Chunk) / BAND_TILES;
-#if X_AHEAD == 1
-  const int chunk = first_chunk + lane_index() * STRIDE;
-  if (tiles.band && lane_index() < BURST && chunk < CHUNKS)
-    bulk_prefetch(tiles.band->bytes + chunk * sizeof(Chunk) + tiles.first * TILE_BYTES, TILES * TILE_BYTES);
-#elif X_AHEAD == 2
-#pragma unroll
-  for (int i = 0; i < TILES; i++) {
-  const int chunk = first_chunk + lane_index() / 4 * STRIDE;
-  if (tiles.band && lane_index() / 4 < BURST && chunk < CHUNKS) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(&(*tiles.band)[chunk].codes[tiles.first + i][lane_index() % 4 * 8]));
-    if (lane_index() % 4 == 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(&(*tiles.band)[chunk].scales[tiles.first + i]));
-  }}
-#endif
-}
-
 DEVICE void multiply_chunk(const Encoded& encoded, const uint2 (&tokens)[Bf16::SLICES], bool rare,
                            float (&sums)[4]) {
 #pragma unroll
@@ -70,9 +43,9 @@ DEVICE void multiply_chunk(const Encoded& encoded, const uint2 (&tokens)[Bf16::S
   }
 }
 
-// Adds chunks `first_chunk`, `first_chunk + STRIDE`, ... of `tiles` to `sums`.
+// Adds chunks `first_chunk`, `first_chunk + STRIDE`, ... of some tiles of `band` to `sums`.
 template <int STRIDE, int CHUNKS, int TILES, int BURST>
-DEVICE void multiply(Tiles<CHUNKS> tiles, Tiles<CHUNKS> next, int first_chunk, const Rows& rows,
+DEVICE void multiply(const Band<CHUNKS>& band, int first_tile, int first_chunk, const Rows& rows,
                      RowBuffer<BURST>& buffer, float (&sums)[TILES][4]) {
   constexpr int SPAN = STRIDE * BURST;
   const int lane = lane_index();
@@ -83,17 +56,15 @@ DEVICE void multiply(Tiles<CHUNKS> tiles, Tiles<CHUNKS> next, int first_chunk, c
 #pragma unroll
     for (int i = 0; i < BURST; i++) {
       if (!exists(i)) continue;
-      const Chunk& chunk = (*tiles.band)[first + i * STRIDE];
+      const Chunk& chunk = band[first + i * STRIDE];
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++)
-        encoded[i][tile] = {__ldcs(&chunk.codes[tiles.first + tile][lane]),
-                            __ldcs(&chunk.scales[tiles.first + tile][lane / 4])};
+        encoded[i][tile] = {__ldcs(&chunk.codes[first_tile + tile][lane]),
+                            __ldcs(&chunk.scales[first_tile + tile][lane / 4])};
     }
 #pragma unroll
     for (int i = 0; i < BURST; i++)
       if (exists(i)) rows.copy(first + i * STRIDE, buffer[i]);
-    if (first + SPAN < CHUNKS) prefetch_burst<STRIDE, TILES, BURST>(tiles, first + SPAN);
-    else prefetch_burst<STRIDE, TILES, BURST>(next, first_chunk);
 
     uint32_t flags = 0;
 #pragma unroll

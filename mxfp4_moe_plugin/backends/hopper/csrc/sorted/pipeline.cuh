@@ -2,9 +2,9 @@
 #pragma once
 #include "sorted/scratch.cuh"
 
-// A pass multiplies two bands, with a consumer warp for each tile. Four more warps feed them.
+// A pass multiplies two bands. Four more warps feed the consumers that do it.
 constexpr int PASS_BANDS = 2;
-constexpr int CONSUMER_WARPS = PASS_BANDS * BAND_TILES;
+constexpr int CONSUMER_WARPS = PASS_BANDS * BAND_TILES / WARP_TILES;
 constexpr int SCHEDULER_WARP = CONSUMER_WARPS;
 constexpr int LOADER_WARP = CONSUMER_WARPS + 1;
 constexpr int FIRST_GATHERER_WARP = CONSUMER_WARPS + 2;
@@ -34,7 +34,7 @@ DEVICE int chunks_in_step(int chunks_left) {
 using TokenLines = uint4[STEP_LINES][BLOCK_ROWS][LINE_PIECES];  // swizzled for wgmma
 using StepBands = Band<STEP_CHUNKS>[PASS_BANDS];
 using TokenScales = float[FP8 ? BLOCK_ROWS : 4];  // come with the last step of stage 1
-using Staging = uint4[CONSUMER_WARPS / TEAM_WARPS][BLOCK_ROWS][decltype(Scratch::partial)::PIECES];
+using Staging = uint4[CONSUMER_WARPS / 4][BLOCK_ROWS][decltype(Scratch::partial)::PIECES];
 using RowOffsets = uint32_t[8][ceil_div(BLOCK_ROWS, 32) * 4];  // [row % 8][row / 8]
 
 constexpr int SHARED_LIMIT = 227 * 1024, BOOKKEEPING_BYTES = 512;
@@ -62,13 +62,7 @@ struct Ring {
   }
   DEVICE void wait_full(Cursor<SLOTS> at) { full[at.slot].wait(at.parity); }
   DEVICE void wait_empty(Cursor<SLOTS> at) { empty[at.slot].wait(at.parity ^ 1); }
-
-  // One arrival for the warp.
-  DEVICE void release(Cursor<SLOTS>& at) {
-    __syncwarp();
-    if (lane_index() == 0) empty[at.slot].arrive();
-    at.advance();
-  }
+  DEVICE void release(Cursor<SLOTS> at) { empty[at.slot].arrive_as_warp(); }
 };
 
 struct Pipeline {
@@ -101,7 +95,7 @@ class Items {
 
   // The item stays in shared memory, which spares registers, until `finish`.
   DEVICE const Item& current() const { return pipeline.items[at.slot]; }
-  DEVICE void finish() { pipeline.item_ring.release(at); }
+  DEVICE void finish() { pipeline.item_ring.release(at), at.advance(); }
   DEVICE bool wait() {
     pipeline.item_ring.wait_full(at);
     return uniform(current().stage) != STOP;

@@ -46,7 +46,7 @@ DEVICE void quantize_token(const Call& call, const Scratch& scratch, int token) 
       scratch.x8, token, [&](int piece) { return call.x[token * HIDDEN_PIECES + piece]; },
       [&](uint32_t value) {
         of_warp[warp] = __reduce_max_sync(ALL_LANES, value);
-        sync_team<WARPGROUP>(warpgroup);
+        sync_warpgroup(warpgroup);
         return __reduce_max_sync(ALL_LANES, of_warp[4 * warpgroup + lane_index() % 4]);
       });
 }

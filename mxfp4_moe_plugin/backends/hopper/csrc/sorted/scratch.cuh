@@ -2,12 +2,12 @@
 #pragma once
 #include "layer.cuh"
 
-// The warps that stage and store their results together.
-constexpr int TEAM_WARPS = X_TEAM;
-constexpr int BAND_TEAMS = BAND_TILES / TEAM_WARPS;
+// A warpgroup multiplies half a band, or with WARP_TILES of 2 a whole one.
+constexpr int WARPGROUP_TILES = 4 * WARP_TILES;
+constexpr int BAND_WARPGROUPS = BAND_TILES / WARPGROUP_TILES;
 
-// A bf16 matrix, one row per sorted pair, cut into slabs as wide as one team's results.
-// So a team stores its results with one bulk copy. Pieces stay swizzled as they were staged.
+// A bf16 matrix, one row per sorted pair, cut into slabs as wide as one warpgroup's results.
+// So a warpgroup stores its results with one bulk copy. Pieces stay swizzled as they were staged.
 template <int WIDTH>
 struct Slabs {
   static constexpr int PIECES = WIDTH;  // in a row of a slab
@@ -30,9 +30,9 @@ struct Quantized {
 // Up to BLOCK_ROWS consecutive sorted rows of one expert.
 struct alignas(16) Block {
   int expert, first_row, rows;
-  int progress;  // counts the teams that have stored stage 1, then the warps that quantised it
+  int progress;  // counts the warpgroups that have stored stage 1, then the warps that quantised it
 };
-constexpr int GATE_UP_DONE = GateUp::BANDS * BAND_TEAMS;
+constexpr int GATE_UP_DONE = GateUp::BANDS * BAND_WARPGROUPS;
 
 struct Queue {
   int next_ticket, blocks;
@@ -40,8 +40,8 @@ struct Queue {
 
 // sorted.py mirrors this struct.
 struct Scratch {
-  Slabs<TEAM_WARPS> intermediate;
-  Slabs<2 * TEAM_WARPS> partial;  // stage 2's results, before the weighted sum
+  Slabs<WARPGROUP_TILES> intermediate;
+  Slabs<2 * WARPGROUP_TILES> partial;  // stage 2's results, before the weighted sum
   int* token_of_row;
   int* row_of_pair;  // -1 if the pair adds nothing
   Block* blocks;

@@ -1,0 +1,121 @@
+// One consumer warp's arithmetic. Weights are wgmma's A operand, decoded straight into registers;
+// tokens are its N side, so a block of 3 rows costs an N of 8 rather than an M of 64.
+#pragma once
+#include "sorted/pipeline.cuh"
+#include "wgmma.cuh"  // written by source.py: `wgmma(sums, weights, tokens)` for each N
+
+// A thread's sums come in fours: two tokens for its upper row, then the same two for its lower row.
+template <int N>
+using Sums = float[WARP_TILES][N / 2];
+
+template <int N>
+class Multiplier {
+  static constexpr int STEP_SLICES = STEP_CHUNKS * Format::SLICES;
+
+  const Pipeline& pipeline;
+  const int own_band, first_tile;
+  Encoded encoded[STEP_CHUNKS][WARP_TILES];
+
+  // A warp's tiles are a wgmma apart.
+  DEVICE int tile(int index) const { return first_tile + 4 * index; }
+
+ public:
+  Sums<N> sums = {};
+
+  DEVICE Multiplier(const Pipeline& pipeline, int own_band, int first_tile)
+      : pipeline(pipeline), own_band(own_band), first_tile(first_tile) {}
+
+  DEVICE void read(int slot, int chunks) {
+#pragma unroll
+    for (int chunk = 0; chunk < STEP_CHUNKS; chunk++)
+#pragma unroll
+      for (int i = 0; i < WARP_TILES; i++)
+        // A missing chunk meets tokens that are zero, so any finite weights will do.
+        encoded[chunk][i] = pipeline.weights[slot][own_band][chunk < chunks ? chunk : 0].read(tile(i));
+  }
+
+  // Multiplies the step that was read. Each slice is decoded while the one before it runs.
+  DEVICE void start(int slot, int chunks) {
+    if (__builtin_expect(has_rare_scales(), 0)) {
+      multiply_any_scales(slot, chunks);
+      // The warp must still join its warpgroup's wgmmas, so it brings zeros.
+#pragma unroll
+      for (int i = 0; i < STEP_CHUNKS * WARP_TILES; i++) encoded[i / WARP_TILES][i % WARP_TILES] = {};
+    }
+    if (X_FENCE) acquire_for_async_proxy();  // the tokens came by cp.async
+    const uint64_t tokens = swizzled_descriptor(pipeline.tokens[slot]);
+    constexpr int BATCH = X_BATCH;
+    pin(sums);
+#pragma unroll
+    for (int first = 0; first < STEP_SLICES * WARP_TILES; first += BATCH) {
+      Fragment fragments[BATCH];
+#pragma unroll
+      for (int j = 0; j < BATCH; j++) {
+        const int slice = (first + j) / WARP_TILES, i = (first + j) % WARP_TILES;
+        Format::decode(encoded[slice / Format::SLICES][i], slice % Format::SLICES, fragments[j]);
+      }
+      pin(fragments);
+      wgmma_fence();
+#pragma unroll
+      for (int j = 0; j < BATCH; j++) {
+        const int slice = (first + j) / WARP_TILES, i = (first + j) % WARP_TILES;
+        const int line = slice / LINE_SLICES, piece = slice % LINE_SLICES * SLICE_PIECES;
+        wgmma(sums[i], fragments[j], tokens + line * BLOCK_ROWS * LINE_PIECES + piece);
+      }
+      wgmma_commit();
+      wgmma_wait<X_WAIT>();
+    }
+  }
+
+  // Must come before the loop's back edge. For a wgmma in flight there, ptxas would reserve
+  // registers through the whole kernel, once for each N.
+  DEVICE void finish() {
+    wgmma_wait<0>();
+    pin(sums);
+  }
+
+  // FP8's scales come with a pass's last step. Stage 2 leaves those of its tokens to `combine`.
+  DEVICE void apply_scales(int slot, int chunks, bool with_tokens) {
+    const RowTops& tops = pipeline.weights[slot][own_band].tops_after(chunks);
+#pragma unroll
+    for (int i = 0; i < WARP_TILES; i++) {
+      const uint8_t* own = tops[tile(i)][lane_index() / 4];
+      const float of_row[2] = {Fp8::row_factor(own[0]), Fp8::row_factor(own[1])};
+#pragma unroll
+      for (int j = 0; j < N / 2; j++) sums[i][j] *= of_row[j / 2 % 2];
+    }
+    if (!with_tokens) return;
+    const float* own = pipeline.token_scales[slot] + lane_index() % 4 * 2;
+#pragma unroll
+    for (int j = 0; j < N / 2; j++)
+#pragma unroll
+      for (int i = 0; i < WARP_TILES; i++) sums[i][j] *= own[j / 4 * 8 + j % 2];
+  }
+
+ private:
+  DEVICE bool has_rare_scales() const {
+    uint32_t flags = 0;
+#pragma unroll
+    for (int i = 0; i < STEP_CHUNKS * WARP_TILES; i++)
+      flags |= Format::rare_flags(encoded[i / WARP_TILES][i % WARP_TILES].scales);
+    return __any_sync(ALL_LANES, flags & RARE_BITS);
+  }
+
+  // mma.sync needs only this warp, and lays its sums out as wgmma does.
+  DEVICE void multiply_any_scales(int slot, int chunks) {
+    const int row = lane_index() % 8;
+#pragma unroll 1
+    for (int slice = 0; slice < chunks * Format::SLICES; slice++) {
+      const Chunk& chunk = pipeline.weights[slot][own_band][slice / Format::SLICES];
+      const int piece = slice % LINE_SLICES * SLICE_PIECES + lane_index() / 8 % SLICE_PIECES;
+      const uint32_t tokens = shared_address(&pipeline.tokens[slot][slice / LINE_SLICES][row][piece ^ row]);
+#pragma unroll
+      for (int i = 0; i < WARP_TILES; i++) {
+        const Format::AnySlice weights(chunk.read_as_first<Format::SLICES>(tile(i), slice % Format::SLICES), 0);
+#pragma unroll
+        for (int group = 0; group < N / 8; group++)
+          weights.multiply(&sums[i][4 * group], load_two_matrices(tokens + group * 8 * LINE_BYTES));
+      }
+    }
+  }
+};
