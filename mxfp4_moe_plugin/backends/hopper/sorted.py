@@ -52,7 +52,7 @@ class _SortedLauncher(Launcher):
         memory = allocate_scratch(total, self._layer.device)
         scratch = (ctypes.c_void_p * len(offsets))(*(memory.data_ptr() + at for at in offsets))
 
-        cluster = 1 if call.tokens * call.top_k <= _PAIRS_FOR_ONE_SORT_BLOCK else _SORT_CLUSTER
+        cluster = 1 if call.tokens * call.top_k <= 5 * self._sort.threads else _SORT_CLUSTER
         sort_blocks = cluster
         if self._plan.precision == "fp8":  # and a warpgroup to quantise each token
             sort_blocks += round_up(math.ceil(call.tokens * 128 / self._sort.threads), cluster)

@@ -56,8 +56,8 @@ DEVICE void acquire_for_async_proxy() {
 #endif
 }
 
-DEVICE void increment_release(int* counter) {
-  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+DEVICE void add_release(int* counter, int amount) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }
 
 DEVICE int load_acquire(const int* counter) {

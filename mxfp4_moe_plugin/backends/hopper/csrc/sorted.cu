@@ -5,9 +5,10 @@
 #include "sorted/scheduler.cuh"
 #include "sorted/sort.cuh"
 
-// Two tiles of a large block need more than an even share of the registers.
-constexpr bool MOVES_REGISTERS = WARP_TILES == 2;
-constexpr int CONSUMER_REGISTERS = 232, PRODUCER_REGISTERS = 40;
+// The sums of a large block need more than an even share of the registers.
+constexpr bool MOVES_REGISTERS = WARP_TILES == 2 || BLOCK_ROWS > 80;
+constexpr int CONSUMER_REGISTERS = WARP_TILES == 2 ? 232 : 112;
+constexpr int PRODUCER_REGISTERS = WARP_TILES == 2 ? 40 : 32;
 
 // Memory would idle during the sort, so fetch some weights that are sure to be read into L2:
 // a share of those of the first token's experts.

@@ -20,7 +20,7 @@ class Consumer {
       const Item& item = items.current();
       if (FP8 && uniform(item.stage) == QUANTIZE) quantize(item);
       for (int band = uniform(item.first_band); band < uniform(item.end_band); band += PASS_BANDS) {
-        if (uniform(band + own_band < item.end_band))
+        if (uniform(band + own_band < item.end_band && warpgroup != item.idle_warpgroup))
           run_narrowest<1, BLOCK_ROWS / 8>(uniform(ceil_div(item.rows, 8)), item, band + own_band);
         else
           skip(uniform(item.chunks()));
@@ -36,11 +36,11 @@ class Consumer {
     constexpr int LANES = LANES_PER_INTERMEDIATE_ROW, WARP_ROWS = WARP / LANES;
     Block& block = scratch.blocks[item.block];
     const int rows = uniform(item.rows);
-    wait_for_progress(block, GATE_UP_DONE);
+    wait_for_progress(block, rows * GATE_UP_PARTS);
     for (int first = warp * WARP_ROWS; first < rows; first += CONSUMER_WARPS * WARP_ROWS)
       quantize_intermediate(call, scratch, item.first_row + min(first + lane_index() / LANES, rows - 1));
     __syncwarp();
-    if (lane_index() == 0) increment_release(&block.progress);
+    if (lane_index() == 0) add_release(&block.progress, 1);
   }
 
   DEVICE void skip(int chunks) {
@@ -65,9 +65,6 @@ class Consumer {
 
   template <int N>
   DEVICE void run_pass(const Item& item, int band) {
-    // Two warpgroups must hide the wait for a step behind their own wgmmas. Four hide each
-    // other's, and give slots back sooner without.
-    constexpr bool READS_AHEAD = X_AHEAD < 0 ? WARP_TILES == 2 : X_AHEAD;
     Multiplier<N> multiplier(pipeline, own_band, warp % (4 * BAND_WARPGROUPS));
     int chunks_left = uniform(item.chunks());
     const auto read_step = [&] {
@@ -81,10 +78,9 @@ class Consumer {
       multiplier.start(at.slot, chunks_in_step(chunks_left));
       running = at, at.advance();
       chunks_left -= STEP_CHUNKS;
-      if (READS_AHEAD && chunks_left > 0) read_step();
+      if (chunks_left > 0) read_step();  // behind the last wgmmas
       multiplier.finish();
       if (!FP8 || chunks_left > 0) pipeline.steps.release(running);
-      if (!READS_AHEAD && chunks_left > 0) read_step();
     } while (chunks_left > 0);
 
     const bool is_gate_up = uniform(item.stage) == GATE_UP;
@@ -103,7 +99,7 @@ class Consumer {
     });
     if (leads_warpgroup()) {
       wait_until_bulk_stores_are_visible();
-      increment_release(&scratch.blocks[item.block].progress);
+      add_release(&scratch.blocks[item.block].progress, item.rows);
     }
   }
 

@@ -18,6 +18,7 @@ struct Item {
   Stage stage;
   int block, first_band, end_band;
   int expert, first_row, rows;
+  int idle_warpgroup = -1;
 
   DEVICE int chunks() const { return stage == GATE_UP ? GateUp::CHUNKS : Down::CHUNKS; }
 };

@@ -75,7 +75,7 @@ DEVICE void gather_tokens(const Call& call, const Scratch& scratch, Pipeline& pi
     const int i = skipped + piece, sorted_row = item.first_row + 8 * i + row;
     if (i < own_rows) offsets[i] = (is_x ? scratch.token_of_row[sorted_row] : sorted_row) * source.row_stride;
   }
-  if (!is_x) wait_for_progress(scratch.blocks[item.block], GATE_UP_DONE + (FP8 ? CONSUMER_WARPS : 0));
+  if (!is_x) wait_for_progress(scratch.blocks[item.block], item.rows * GATE_UP_PARTS + (FP8 ? CONSUMER_WARPS : 0));
   __syncwarp();
 
   const int lines = ceil_div(source.width, LINE_PIECES);

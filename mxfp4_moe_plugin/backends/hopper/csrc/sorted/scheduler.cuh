@@ -9,66 +9,85 @@ class Tickets {
   static constexpr int DOWN_ITEMS = ceil_div(Down::BANDS, DOWN_BANDS);
   // With FP8, a block is quantised about two waves of tickets before its stage 2.
   static constexpr int QUANTIZE_LEAD = FP8 ? ceil_div(256, DOWN_ITEMS) : 0;
-  int blocks, whole, halved;
+  const Block* blocks;
+  int block_count, whole_items, part_tickets, parts;
 
  public:
-  // Stage 2 can fill the gaps of a short last wave of stage 1 only if that wave ends early.
-  // So where waves are few, its items are halved and twice as many thread blocks share it.
-  DEVICE explicit Tickets(int blocks) : blocks(blocks) {
-    const int items = blocks * GATE_UP_ITEMS, wave = gridDim.x;
+  // Stage 2 can fill the gaps beside a short last wave of stage 1 only if that wave ends early.
+  // So where waves are few, its items are cut into parts for more thread blocks to share.
+  DEVICE Tickets(const Block* blocks, int block_count) : blocks(blocks), block_count(block_count) {
+    const int items = block_count * GATE_UP_ITEMS, wave = gridDim.x;
     const int last_wave = items < wave ? items : items - wave;
-    halved = GateUp::BANDS % PASS_BANDS == 0 && 2 * last_wave <= wave ? last_wave : 0;
-    whole = items - halved;
+    parts = 4 * last_wave <= wave && X_QUARTER ? 4 : 2;
+    const int cut_items = 2 * last_wave <= wave ? last_wave : 0;
+    whole_items = items - cut_items, part_tickets = cut_items * parts;
   }
 
-  // Leaves the block's expert and rows unset.
+  // The item may be empty.
   DEVICE Item operator[](int ticket) const {
-    if (ticket < whole) return gate_up(ticket, 0, PASS_BANDS);
-    ticket -= whole;
-    if (ticket < 2 * halved) return gate_up(whole + ticket / 2, ticket % 2, 1);
-    ticket -= 2 * halved;
+    if (ticket < whole_items) return gate_up(ticket);
+    ticket -= whole_items;
+    if (ticket < part_tickets) return part_of(gate_up(whole_items + ticket / parts), ticket % parts);
+    ticket -= part_tickets;
 
-    const int lead = min(QUANTIZE_LEAD, blocks), mixed = FP8 ? (blocks - lead) * (DOWN_ITEMS + 1) : 0;
-    if (ticket < lead) return {QUANTIZE, ticket};
+    const int lead = min(QUANTIZE_LEAD, block_count);
+    if (ticket < lead) return item_of(QUANTIZE, ticket, 0, 0);
     ticket -= lead;
-    if (ticket < mixed) {
-      const int block = ticket / (DOWN_ITEMS + 1), index = ticket % (DOWN_ITEMS + 1);
-      return index < DOWN_ITEMS ? down(ticket - block) : Item{QUANTIZE, block + lead};
-    }
-    ticket -= mixed / (DOWN_ITEMS + 1);
-    return ticket < blocks * DOWN_ITEMS ? down(ticket) : Item{STOP};
+    const int later_quantizings = FP8 ? block_count - lead : 0;
+    const int earlier = min(ticket / (DOWN_ITEMS + 1), later_quantizings);
+    if (earlier < later_quantizings && ticket % (DOWN_ITEMS + 1) == DOWN_ITEMS)
+      return item_of(QUANTIZE, lead + earlier, 0, 0);
+    ticket -= earlier;
+    return ticket < block_count * DOWN_ITEMS ? down(ticket) : Item{STOP};
   }
 
  private:
-  DEVICE static Item gate_up(int index, int skipped_bands, int bands) {
-    const int band = index % GATE_UP_ITEMS * PASS_BANDS + skipped_bands;
-    return {GATE_UP, index / GATE_UP_ITEMS, band, min(band + bands, GateUp::BANDS)};
+  DEVICE Item item_of(Stage stage, int index, int first_band, int end_band) const {
+    const Block& block = blocks[index];
+    return {stage, index, first_band, end_band, block.expert, block.first_row, block.rows};
   }
 
-  DEVICE static Item down(int index) {
+  DEVICE Item gate_up(int index) const {
+    const int band = index % GATE_UP_ITEMS * PASS_BANDS;
+    return item_of(GATE_UP, index / GATE_UP_ITEMS, band, min(band + PASS_BANDS, GateUp::BANDS));
+  }
+
+  DEVICE Item down(int index) const {
     const int band = index % DOWN_ITEMS * DOWN_BANDS;
-    return {DOWN, index / DOWN_ITEMS, band, min(band + DOWN_BANDS, Down::BANDS)};
+    return item_of(DOWN, index / DOWN_ITEMS, band, min(band + DOWN_BANDS, Down::BANDS));
+  }
+
+  // A half is one band. A quarter is one warpgroup's share of it, or else half of its rows.
+  // K is never cut, so a row's bits do not depend on which items were.
+  DEVICE Item part_of(Item item, int part) const {
+    item.first_band += part % 2;
+    item.end_band = min(item.end_band, item.first_band + 1);
+    if (parts == 2) return item;
+    if (BAND_WARPGROUPS == 2) {
+      item.idle_warpgroup = part / 2;
+    } else {
+      const int half = min(item.rows, ceil_div(item.rows, 16) * 8);
+      item.first_row += part / 2 * half;
+      item.rows = part / 2 ? item.rows - half : half;
+    }
+    return item;
   }
 };
 
 // Runs in one thread.
 DEVICE void schedule(const Scratch& scratch, Pipeline& pipeline) {
   int ticket = atomicAdd(&scratch.queue->next_ticket, 1);
-  const Tickets tickets(scratch.queue->blocks);
-  int parity = 0;
-  for (Cursor<ITEM_DEPTH> at;; at.advance()) {
-    Item item = tickets[ticket];
-    if (item.stage != STOP) {
-      const Block& block = scratch.blocks[item.block];
-      item.expert = block.expert, item.first_row = block.first_row, item.rows = block.rows;
-    }
+  const Tickets tickets(scratch.blocks, scratch.queue->blocks);
+  Cursor<ITEM_DEPTH> at;
+  for (int parity = 0;; ticket = atomicAdd(&scratch.queue->next_ticket, 1)) {
+    const Item item = tickets[ticket];
+    if (item.stage == GATE_UP && (item.rows == 0 || item.first_band == item.end_band)) continue;
     pipeline.item_ring.wait_empty(at);
     pipeline.items[at.slot] = item;
     pipeline.item_ring.full[at.slot].arrive();
     if (item.stage == STOP) return;
-
+    at.advance();
     pipeline.item_wanted.wait(parity);
     parity ^= 1;
-    ticket = atomicAdd(&scratch.queue->next_ticket, 1);
   }
 }

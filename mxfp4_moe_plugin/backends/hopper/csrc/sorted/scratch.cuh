@@ -30,9 +30,9 @@ struct Quantized {
 // Up to BLOCK_ROWS consecutive sorted rows of one expert.
 struct alignas(16) Block {
   int expert, first_row, rows;
-  int progress;  // counts the warpgroups that have stored stage 1, then the warps that quantised it
+  int progress;  // the rows that warpgroups have stored in stage 1, plus the warps that quantised it
 };
-constexpr int GATE_UP_DONE = GateUp::BANDS * BAND_WARPGROUPS;
+constexpr int GATE_UP_PARTS = GateUp::BANDS * BAND_WARPGROUPS;  // of each row
 
 struct Queue {
   int next_ticket, blocks;

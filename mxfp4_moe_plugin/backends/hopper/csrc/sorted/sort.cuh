@@ -3,7 +3,7 @@
 #pragma once
 #include "sorted/quantize.cuh"
 
-constexpr int SORT_THREADS = ceil_div(EXPERTS, WARP) * WARP > 512 ? 1024 : 512;
+constexpr int SORT_THREADS = X_ST;
 
 // Last expert first: a fused shared expert is the last and the longest job, and should start early.
 DEVICE int bin_of(int expert) { return EXPERTS - 1 - expert; }
@@ -28,7 +28,7 @@ DEVICE int2 running_totals(int2 value) {
 // Calls `visit(pair, expert)` for this thread's pairs, with several loads in flight.
 template <class Visit>
 DEVICE void for_each_pair(const Call& call, Visit visit) {
-  constexpr int IN_FLIGHT = 4;
+  constexpr int IN_FLIGHT = 5;
   const int stride = cluster_size() * SORT_THREADS;
   for (int first = blockIdx.x * SORT_THREADS + threadIdx.x; first < call.pairs();
        first += IN_FLIGHT * stride) {
