@@ -38,6 +38,11 @@ class Settings:
         )
 
 
+def resolve_precision(name: str) -> str:
+    """The precision that `name` stands for. "auto" never rounds activations below bf16."""
+    return "bf16" if name == "auto" else name
+
+
 def cpu_trial_requested() -> bool:
     return _choice("MXFP4_MOE_CPU_TRIAL", ("0", "1")) == "1"
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from mxfp4_moe_plugin.settings import Settings, cpu_trial_requested
+from mxfp4_moe_plugin.settings import Settings, cpu_trial_requested, resolve_precision
 
 
 def test_empty_variables_mean_the_defaults(monkeypatch):
@@ -11,6 +11,10 @@ def test_empty_variables_mean_the_defaults(monkeypatch):
         monkeypatch.setenv(f"MXFP4_MOE_{name}", " ")
     assert Settings.from_env() == Settings("auto", "auto", "startup", None, None)
     assert not cpu_trial_requested()
+
+
+def test_auto_precision_is_bf16_and_a_name_is_itself():
+    assert [resolve_precision(name) for name in ("auto", "fp8")] == ["bf16", "fp8"]
 
 
 def test_case_and_spaces_do_not_matter(monkeypatch):

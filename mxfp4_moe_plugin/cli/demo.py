@@ -30,10 +30,7 @@ def demo() -> None:
     except (ServerError, ValueError) as error:
         _fail(str(error))
     if not agreement.holds:
-        _fail(
-            "vLLM and transformers disagree. Unset MXFP4_MOE_PRECISION if it lowers the "
-            "precision; otherwise report this with your GPU and versions."
-        )
+        _fail("vLLM and transformers disagree. Report this with your GPU and versions.")
     typer.echo("They agree.")
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from mxfp4_moe_plugin.settings import Settings
+from mxfp4_moe_plugin.settings import Settings, resolve_precision
 from mxfp4_moe_plugin.tuning.workloads import GEOMETRIES, Geometry, named_geometry
 
 Shapes = Annotated[
@@ -50,8 +50,7 @@ def geometries(
 
 
 def precision(given: str | None, settings: Settings) -> str:
-    name = (given or settings.precision).strip().lower()
-    return "bf16" if name == "auto" else name
+    return resolve_precision((given or settings.precision).strip().lower())
 
 
 def show_progress(message: str) -> None:

@@ -8,9 +8,10 @@ import torch
 
 from mxfp4_moe_plugin.demo.model import VOCABULARY
 
-# Of the median error. bfloat16 gives about 0.006, and wrong experts give about 0.4. The maximum
-# says little: rounding sends the odd token to another expert.
-TOLERANCE = 0.02
+# Of the median error: two to three times what the reference backend gives in a precision (0.006,
+# 0.02 and 0.09), but below the 0.3 to 0.4 of wrong experts. The maximum says little:
+# rounding sends the odd token to another expert.
+TOLERANCES = {"bf16": 0.02, "fp8": 0.06, "mxfp4": 0.2}
 GENERATED_TOKENS = 16
 _PROMPT_LENGTHS = (48, 23, 9)  # three at once leave a padding row in a graph for four
 
@@ -35,19 +36,23 @@ class Agreement:
 
     prefill: float
     decode: float
+    precision: str = "bf16"  # of the experts' inputs
 
     @property
     def holds(self) -> bool:
-        return self.prefill < TOLERANCE and self.decode < TOLERANCE
+        limit = TOLERANCES[self.precision]
+        return self.prefill < limit and self.decode < limit
 
     def __str__(self) -> str:
         return (
             f"median log-probability error {self.prefill:.4f} in prefill and "
-            f"{self.decode:.4f} in decode (limit {TOLERANCE})"
+            f"{self.decode:.4f} in decode (limit {TOLERANCES[self.precision]} in {self.precision})"
         )
 
 
-def compare(decoded_checkpoint: Path, completions: Sequence[Completion]) -> Agreement:
+def compare(
+    decoded_checkpoint: Path, completions: Sequence[Completion], precision: str = "bf16"
+) -> Agreement:
     """Score the same tokens with transformers, in float32 on the CPU."""
     from transformers import DeepseekV3ForCausalLM
     from transformers.utils.logging import disable_progress_bar
@@ -66,4 +71,6 @@ def compare(decoded_checkpoint: Path, completions: Sequence[Completion]) -> Agre
         # Prefill also yields the first generated token.
         prefill.append(errors[: len(completion.prompt)])
         decode.append(errors[len(completion.prompt) :])
-    return Agreement(float(torch.cat(prefill).median()), float(torch.cat(decode).median()))
+    return Agreement(
+        float(torch.cat(prefill).median()), float(torch.cat(decode).median()), precision
+    )

@@ -9,9 +9,11 @@ from mxfp4_moe_plugin.demo.agreement import Agreement, compare, prompts
 from mxfp4_moe_plugin.demo.model import EXPERTS, LAYERS, TinyModel
 from mxfp4_moe_plugin.demo.server import serve
 from mxfp4_moe_plugin.demo.target import Target
+from mxfp4_moe_plugin.settings import Settings, resolve_precision
 
 
 def run_demo(model: TinyModel, target: Target, say: Callable[[str], object]) -> Agreement:
+    precision = resolve_precision(Settings.from_env().precision)
     with tempfile.TemporaryDirectory(prefix="mxfp4-moe-demo-") as name:
         served, decoded, log = (Path(name, leaf) for leaf in ("mxfp4", "decoded", "server.log"))
         say(f"Writing a DeepSeek-V3 of {LAYERS} layers, {EXPERTS} experts, {model.layout} layout")
@@ -26,6 +28,6 @@ def run_demo(model: TinyModel, target: Target, say: Callable[[str], object]) -> 
             completions = server.complete(prompts())
         say(f"Completed {len(completions)} prompts and stopped the server")
 
-        agreement = compare(decoded, completions)
+        agreement = compare(decoded, completions, precision)
         say(f"Against transformers on the decoded weights: {agreement}")
         return agreement

@@ -9,7 +9,7 @@ import torch
 from mxfp4_moe_plugin.demo.model import EXPERTS, HIDDEN, TinyModel
 from mxfp4_moe_plugin.dispatch import choose_backend
 from mxfp4_moe_plugin.layer import Layer, Shape
-from mxfp4_moe_plugin.settings import Settings, cpu_trial_requested
+from mxfp4_moe_plugin.settings import Settings, cpu_trial_requested, resolve_precision
 
 # CUDA graphs without torch.compile, which would take longer than all the rest.
 _GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 4]}
@@ -44,7 +44,6 @@ def choose_target(model: TinyModel) -> Target:
     has_gpu = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     if cpu_trial_requested() or not has_gpu:
         return CPU_TRIAL
-    precision = "bf16" if settings.precision == "auto" else settings.precision
     shape = Shape(EXPERTS, HIDDEN, model.intermediate)
-    layer = Layer(shape, EXPERTS, torch.device("cuda", 0), precision)
+    layer = Layer(shape, EXPERTS, torch.device("cuda", 0), resolve_precision(settings.precision))
     return GPU_WITH_GRAPHS if choose_backend(layer, settings.backend).capturable else GPU_EAGER

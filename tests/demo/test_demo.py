@@ -63,16 +63,17 @@ def test_it_agrees_shows_the_plans_and_stops_the_server(scratch):
         output, _ = process.communicate()
     print(output)
     assert process.returncode == 0
-    assert "precision bf16, 16 experts" in output and "plans: 1-" in output
+    assert "precision bf16, 17 experts" in output and "plans: 1-" in output
     assert output.endswith("They agree.\n")
     assert not server.is_running()
 
 
-def test_wrong_experts_make_it_fail(scratch):
-    with demo(scratch, WRONG_EXPERTS) as process:
+def test_wrong_experts_make_it_fail_even_under_the_wider_limit_of_fp8(scratch):
+    with demo(scratch, WRONG_EXPERTS, MXFP4_MOE_PRECISION="fp8") as process:
         output, _ = process.communicate()
     print(output)
     assert process.returncode == 1
+    assert "precision fp8" in output and "(limit 0.06 in fp8)" in output
     assert "error: vLLM and transformers disagree" in output
 
 
