@@ -1,10 +1,13 @@
 """The quantization method of a layer's MXFP4 routed experts."""
 
 import functools
+from collections.abc import Iterator
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
@@ -21,7 +24,7 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExp
 from mxfp4_moe_plugin.checkpoint.loading import ExpertLoader, Part, StoredLayer, padded_share
 from mxfp4_moe_plugin.dispatch import Dispatcher, shared_dispatcher
 from mxfp4_moe_plugin.layer import Batch, Layer, Shape
-from mxfp4_moe_plugin.settings import Settings
+from mxfp4_moe_plugin.settings import Settings, resolve_precision
 from mxfp4_moe_plugin.vllm import options, parameters
 from mxfp4_moe_plugin.vllm.modular import Mxfp4MoeExperts
 
@@ -42,6 +45,9 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
         super().__init__(moe)
         self._stored_layout = stored_layout
         self._settings = settings
+        self._shared_weight: float | None = None
+        # Our runner replaces this, if vLLM builds it.
+        self._note = "any shared expert separate (the layer has a MoE runner of its own)"
 
     def maybe_roundup_sizes(
         self,
@@ -67,29 +73,50 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
         self.loader = _make_loader(layer, self._stored_layout)
         self._expects_dummy_weights = config.load_config.load_format == "dummy"
 
-        precision = self._settings.precision
-        description = Layer(
+        self._description = Layer(
             Shape(num_experts, hidden_size, intermediate_size_per_partition),
             layer.global_num_experts,
             torch.empty(0).device,  # vLLM's default device, with the index that its config lacks
-            "bf16" if precision == "auto" else precision,
+            resolve_precision(self._settings.precision),
             options.activation_of(self.moe),
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
         )
-        self.dispatcher = shared_dispatcher(description, self._settings)
+        # A shared expert may yet join, and the user's plans would not be for this shape.
+        self._choose_dispatcher(layer, replace(self._settings, plans_path=None, plans_content=b""))
         options.refuse_uncapturable(self.dispatcher.backend, config)
-        self.dispatcher.plan(1, layer.top_k)  # refuses too large a top-k before loading starts
 
         # vLLM's reload records can drop their reference to a layer only from a bound method.
         parameters.register_plain(layer, self.dispatcher.allocate(), MethodType(_load, layer))
+
+    def obstacles_to_one_more(self, layer: RoutedExperts) -> Iterator[str]:
+        """Why the backend could not take one more expert and one more slot for each token."""
+        backend = self.dispatcher.backend
+        if layer.top_k >= backend.max_top_k or backend.why_not(_with_one_more(self._description)):
+            yield f"the {backend.name} backend has no room for it"
+
+    def add_shared_expert(self, layer: RoutedExperts, prefix: str, weight: float) -> None:
+        """Before loading: make the MLP called `prefix` a last expert that every token has."""
+        self._shared_weight = weight
+        self._description = _with_one_more(self._description)
+        self._choose_dispatcher(layer, self._settings)
+        self.loader = _make_loader(layer, self._stored_layout, prefix)
+        parameters.replace_plain(layer, self.dispatcher.allocate())
+
+    def settle(self, layer: RoutedExperts, note: str) -> None:
+        """The shape is final: check the user's plans for it now. `note` is for the log."""
+        self._note = note
+        self._choose_dispatcher(layer, self._settings)
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if self.loader.has_begun or not self._expects_dummy_weights:
             self.loader.finish()
         self._expects_dummy_weights = False  # a reload brings real ones
 
+        self._choose_dispatcher(layer, self._settings)  # other runners never call `settle`
         packed = self.dispatcher.load(parameters.plain_weights(layer))
         parameters.store_packed(layer, self.dispatcher.backend.layout, packed)
-        _announce(self.dispatcher, layer.top_k, self.moe.max_num_tokens * self.moe.dp_size)
+        max_tokens = self.moe.max_num_tokens * self.moe.dp_size
+        _announce(self.dispatcher, self._slots(layer), max_tokens, self._note)
 
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         # Without tokens to exchange, the modular kernel would only reserve an unused workspace.
@@ -118,7 +145,8 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
         if torch.compiler.is_dynamo_compiling():
             return _opaque_apply(x, topk_weights, topk_ids, layer.layer_name)
         if self.moe_kernel is None:
-            return self._run(layer, Batch(x, topk_weights, topk_ids, layer.expert_map))
+            batch = Batch(x, topk_weights, topk_ids, layer.expert_map, self._shared_weight)
+            return self._run(layer, batch)
         return self.moe_kernel.apply(
             x,
             layer.w13_weight,
@@ -132,6 +160,13 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
             shared_experts=shared_experts,
             shared_experts_input=shared_experts_input,
         )
+
+    def _slots(self, layer: RoutedExperts) -> int:
+        return int(layer.top_k) + (self._shared_weight is not None)
+
+    def _choose_dispatcher(self, layer: RoutedExperts, settings: Settings) -> None:
+        self.dispatcher = shared_dispatcher(self._description, settings)
+        self.dispatcher.plan(1, self._slots(layer))  # refuses too large a top-k before loading
 
     def _run(
         self, layer: RoutedExperts, batch: Batch, out: torch.Tensor | None = None
@@ -157,7 +192,12 @@ def _(x: torch.Tensor, *unused: Any) -> torch.Tensor:
     return x.new_empty(x.shape)
 
 
-def _make_loader(layer: RoutedExperts, layout: str) -> ExpertLoader:
+def _with_one_more(description: Layer) -> Layer:
+    shape = replace(description.shape, experts=description.shape.experts + 1)
+    return replace(description, shape=shape, global_experts=description.global_experts + 1)
+
+
+def _make_loader(layer: RoutedExperts, layout: str, shared: str | None = None) -> ExpertLoader:
     moe = layer.moe_config
     names = {
         "gate": layer.ckpt_gate_proj_name,
@@ -170,7 +210,7 @@ def _make_loader(layer: RoutedExperts, layout: str) -> ExpertLoader:
     slots = range(moe.num_experts) if layer.expert_map is None else layer.expert_map.tolist()
     # Redundant experts, for load balancing, start as copies of the first ones.
     experts = {slot: id_ % moe.num_logical_experts for id_, slot in enumerate(slots) if slot >= 0}
-    return ExpertLoader(stored, experts, moe.tp_rank, moe.tp_size)
+    return ExpertLoader(stored, experts, moe.tp_rank, moe.tp_size, shared)
 
 
 def _load(
@@ -192,5 +232,5 @@ def _load(
 
 
 @functools.cache
-def _announce(dispatcher: Dispatcher, top_k: int, max_tokens: int) -> None:
-    logger.info_once("mxfp4_moe: %s", dispatcher.describe(top_k, max_tokens))
+def _announce(dispatcher: Dispatcher, top_k: int, max_tokens: int, note: str) -> None:
+    logger.info_once("mxfp4_moe: %s; %s", dispatcher.describe(top_k, max_tokens), note)

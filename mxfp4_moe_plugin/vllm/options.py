@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from vllm import envs
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -87,5 +86,3 @@ def _engine_refusals(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield "weight offloading", "drop --cpu-offload-gb and --offload-group-size"
     if getattr(overrides, "moe", None) is not None:
         yield "--quantization-config for MoE layers", "set MXFP4_MOE_PRECISION instead"
-    if envs.VLLM_BATCH_INVARIANT:  # the plan, and so the order of sums, follows the batch size
-        yield "batch invariance", "unset VLLM_BATCH_INVARIANT"

@@ -26,6 +26,11 @@ def register_plain(layer: torch.nn.Module, weights: Weights, loader: Callable[..
         layer.register_parameter(NAMES[field], parameter)
 
 
+def replace_plain(layer: torch.nn.Module, weights: Weights) -> None:
+    for field, tensor in weights._asdict().items():
+        getattr(layer, NAMES[field]).data = tensor
+
+
 def plain_weights(layer: torch.nn.Module) -> Weights:
     return Weights(*(getattr(layer, NAMES[field]).data for field in Weights._fields))
 

@@ -15,6 +15,7 @@ from mxfp4_moe_plugin.checkpoint.scheme import Scheme
 from mxfp4_moe_plugin.settings import Settings
 from mxfp4_moe_plugin.vllm.dense import CheckedMxfp4Scheme
 from mxfp4_moe_plugin.vllm.method import Mxfp4MoeMethod
+from mxfp4_moe_plugin.vllm.runner import claim_next_runner
 from mxfp4_moe_plugin.vllm.usage import UsageCheck, unused_error
 
 
@@ -47,6 +48,7 @@ class Mxfp4MoeQuarkConfig(QuarkConfig):
             self._usage.see_experts(prefix, self._has_mxfp4_experts)
             if self._has_mxfp4_experts(prefix):
                 self._refuse_extra_tensors(prefix)
+                claim_next_runner()
                 return Mxfp4MoeMethod(layer.moe_config, self.layout, self.settings)
         return super().get_quant_method(layer, prefix)
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from mxfp4_moe_plugin.demo.agreement import GENERATED_TOKENS, Completion, compare, prompts
+from mxfp4_moe_plugin.demo.model import EXPERTS
 
 SMALL_ENGINE = {
     "quantization": "mxfp4_moe",
@@ -52,15 +53,19 @@ def complete(llm):
     return completions
 
 
-def assert_agrees(llm, model, scratch):
+def assert_agrees(llm, model, scratch, precision="bf16"):
     model.write_decoded(scratch / "decoded")
-    agreement = compare(scratch / "decoded", complete(llm))
+    agreement = compare(scratch / "decoded", complete(llm), precision)
     print(agreement)
     assert agreement.holds, str(agreement)
 
 
 def modules(llm):
     return llm.apply_model(lambda model: dict(model.named_modules()))[0]
+
+
+def fuses_shared_experts(llm):
+    return all(len(layer.w2_weight) == EXPERTS + 1 for layer in routed_experts(llm))
 
 
 def routed_experts(llm):

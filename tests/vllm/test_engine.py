@@ -7,7 +7,14 @@ import torch
 
 from mxfp4_moe_plugin.demo.model import LAYERS, TinyModel, save_checkpoint
 from tests.vllm import layers
-from tests.vllm.engines import assert_agrees, complete, engine, modules, routed_experts
+from tests.vllm.engines import (
+    assert_agrees,
+    complete,
+    engine,
+    fuses_shared_experts,
+    modules,
+    routed_experts,
+)
 from tests.vllm.worker import on_cpu
 
 
@@ -25,6 +32,7 @@ def test_plain_experts_beside_bf16_shared_experts_and_a_bf16_prediction_layer(tm
         assert_agrees(llm, model, tmp_path)
         shared = modules(llm)["model.layers.1.mlp.shared_experts.gate_up_proj"]
         assert type(shared.quant_method).__name__ == "UnquantizedLinearMethod"
+        assert not fuses_shared_experts(llm)
         with pytest.raises(ValueError, match="the CPU trial does not implement logit_bias"):
             llm.generate("a", SamplingParams(logit_bias={1: 1.0}))
 
@@ -41,6 +49,16 @@ def test_float16_with_codes_and_scales_in_their_own_dtypes(tmp_path):
     with engine(tmp_path / "model", dtype="float16", quantization=None) as llm:
         assert_agrees(llm, model, tmp_path)
         assert modules(llm)["model.layers.0.mlp.down_proj"].weight.dtype == torch.float16
+        assert fuses_shared_experts(llm)
+
+
+@on_cpu
+def test_fp8_reaches_the_experts_and_keeps_within_its_limit(tmp_path):
+    model = TinyModel()
+    model.write(tmp_path / "model")
+    with engine(tmp_path / "model", {"MXFP4_MOE_PRECISION": "fp8"}) as llm:
+        assert routed_experts(llm)[0].quant_method.dispatcher.plan(1, 5).precision == "fp8"
+        assert_agrees(llm, model, tmp_path, "fp8")
 
 
 @pytest.mark.parametrize("mode", ["layerwise", "direct"])
@@ -55,7 +73,7 @@ def test_reload_of_a_shuffled_checkpoint_into_packed_weights(tmp_path, mode):
     ):
         ours = [*routed_experts(llm), modules(llm)["model.layers.0.mlp.down_proj"]]
         before = [layers.addresses(layer) for layer in ours]
-        assert ours[0].w13_weight_scale.numel() == 0
+        assert ours[0].w13_weight_scale.numel() == 0 and fuses_shared_experts(llm)
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "second")})
         assert_agrees(llm, second, tmp_path)
         assert [layers.addresses(layer) for layer in ours] == before
@@ -69,7 +87,9 @@ def test_dummy_weights_are_random_and_of_a_sane_size(tmp_path):
         dispatcher = layer.quant_method.dispatcher
         packed = layer.w13_weight.data, layer.w2_weight.data
         weights = dispatcher.backend.layout.unpack(packed, dispatcher.layer.shape)
-        assert len(weights.w13.unique()) == len(weights.w2.unique()) == 256
+        assert fuses_shared_experts(llm)
+        for expert in (0, -1):
+            assert len(weights.w13[expert].unique()) == len(weights.w2[expert].unique()) == 256
         for scales in (weights.w13_scale, weights.w2_scale):
             assert 115 <= scales.min() <= scales.max() <= 127
         assert all(torch.tensor(c.logprobs).isfinite().all() for c in complete(llm))
@@ -89,6 +109,7 @@ def test_torch_compile_leaves_the_plan_to_each_call(tmp_path):
         mock.patch.object(Dispatcher, "plan", autospec=True, side_effect=Dispatcher.plan) as plan,
     ):
         assert_agrees(llm, model, tmp_path)
+        assert fuses_shared_experts(llm)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
     token_counts = {call.args[1] for call in plan.call_args_list}
     assert len(token_counts) > 1 and all(type(count) is int for count in token_counts)

@@ -19,11 +19,14 @@ TOP_K = 8
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "model",
-    [TinyModel("plain", mxfp4_dense=False), TinyModel("aiter", mxfp4_dense=True)],
+    ("model", "shared"),
+    [
+        (TinyModel("plain", mxfp4_dense=False), "separate (it is not MXFP4)"),
+        (TinyModel("aiter", mxfp4_dense=True), "fused"),
+    ],
     ids=["plain", "shuffled-with-mxfp4-dense"],
 )
-def test_serving_with_cuda_graphs_agrees_with_transformers(tmp_path, model):
+def test_serving_with_cuda_graphs_agrees_with_transformers(tmp_path, model, shared):
     served, decoded, log = (tmp_path / name for name in ("mxfp4", "decoded", "server.log"))
     model.write(served)
     model.write_decoded(decoded)
@@ -33,6 +36,7 @@ def test_serving_with_cuda_graphs_agrees_with_transformers(tmp_path, model):
     agreement = compare(decoded, completions)
     print(f"{model}: {plans}\n{agreement}")
     assert plans.startswith("backend hopper, precision bf16")
+    assert f"shared expert {shared}" in plans
     assert "Graph capturing finished" in log.read_text(), server.error("no graph was captured")
     assert agreement.holds, server.error(str(agreement))
 

@@ -56,7 +56,6 @@ def test_engine_options(path, value, message):
 @pytest.mark.parametrize(
     ("variable", "value", "message"),
     [
-        ("VLLM_BATCH_INVARIANT", "1", "batch invariance"),
         ("MXFP4_MOE_BACKEND", "hopper", "the hopper backend cannot run this layer"),
         ("MXFP4_MOE_PRECISION", "int4", "MXFP4_MOE_PRECISION must be one of"),
     ],
@@ -69,6 +68,13 @@ def test_variables(variable, value, message):
         pytest.raises(ValueError, match=message),
     ):
         build()
+
+
+@pytest.mark.parametrize("value", ["0", "1"])
+@on_cpu
+def test_batch_invariance_reaches_the_dispatcher(value):
+    with engine_context(), mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT=value):
+        assert build().quant_method.dispatcher.layer.batch_invariant is (value == "1")
 
 
 @on_cpu

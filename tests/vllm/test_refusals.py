@@ -10,7 +10,8 @@ from tests.vllm.engines import start
 from tests.vllm.worker import on_cpu
 
 EXPERT = "model.layers.2.mlp.experts.0.up_proj"
-SHARED = "model.layers.1.mlp.shared_experts"
+SHARED = "model.layers.1.mlp.shared_experts.up_proj"
+DENSE = "model.layers.0.mlp"
 DAMAGE = {
     "missing": lambda tensor: None,
     "short": lambda tensor: tensor[: len(tensor) // 2].clone(),
@@ -27,10 +28,14 @@ DAMAGE = {
         ("short", f"{EXPERT}.weight$", f"{EXPERT}.weight has the shape [128, 128], but"),
         ("bf16", f"{EXPERT}.weight$", f"{EXPERT}.weight is torch.bfloat16, but"),
         ("nan", f"{EXPERT}.weight_scale", f"{EXPERT}.weight_scale holds the scale byte 255 (NaN)"),
-        ("missing", f"{SHARED}.up_proj.weight_", f"a shard of {SHARED}.gate_up_proj.weight_scale"),
-        ("short", f"{SHARED}.down_proj.weight$", f"{SHARED}.down_proj.weight, of the shape [128,"),
-        ("bf16", f"{SHARED}.down_proj.weight$", f"{SHARED}.down_proj.weight is torch.bfloat16"),
-        ("nan", f"{SHARED}.down_proj.weight_", f"{SHARED}.down_proj.weight_scale holds the scale"),
+        ("missing", f"{DENSE}.up_proj.weight_", f"a shard of {DENSE}.gate_up_proj.weight_scale"),
+        ("short", f"{DENSE}.down_proj.weight$", f"{DENSE}.down_proj.weight, of the shape [128,"),
+        ("bf16", f"{DENSE}.down_proj.weight$", f"{DENSE}.down_proj.weight is torch.bfloat16"),
+        ("nan", f"{DENSE}.down_proj.weight_", f"{DENSE}.down_proj.weight_scale holds the scale"),
+        ("missing", f"{SHARED}.weight_scale", f"lacks {SHARED}.weight_scale. "),
+        ("short", f"{SHARED}.weight$", f"{SHARED}.weight has the shape [128, 128], but"),
+        ("bf16", f"{SHARED}.weight$", f"{SHARED}.weight is torch.bfloat16, but"),
+        ("nan", f"{SHARED}.weight_scale", f"{SHARED}.weight_scale holds the scale byte 255 (NaN)"),
     ],
 )
 @on_cpu

@@ -1,0 +1,84 @@
+"""A shared expert served as one more routed expert: when that is exact, and how it loads."""
+
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.quark.quark import QuarkLinearMethod
+from vllm.model_executor.parameter import GroupQuantScaleParameter
+
+from mxfp4_moe_plugin.activation import Activation
+from mxfp4_moe_plugin.vllm import options, parameters
+from mxfp4_moe_plugin.vllm.dense import CheckedMxfp4Scheme
+
+# Other classes have the same submodules and put a gate, a clamp or a scale between them.
+_PLAIN_MLP = ("vllm.model_executor.models.deepseek_v2", "DeepseekV2MLP")
+
+
+def is_plain_mlp(module: object) -> bool:
+    """Whether `module` is known to compute `down(silu(gate(x)) * up(x))` and nothing else."""
+    return (type(module).__module__, type(module).__name__) == _PLAIN_MLP
+
+
+def obstacles(mlp: Any, moe: FusedMoEConfig) -> Iterator[str]:
+    """The ways in which a plain `mlp` differs from an expert that every token is routed to."""
+    parallel, down = moe.moe_parallel_config, mlp.down_proj
+    for linear in (mlp.gate_up_proj, down):
+        if not isinstance(getattr(linear, "scheme", None), CheckedMxfp4Scheme):
+            yield "it is not MXFP4"
+        elif type(linear.quant_method) is not QuarkLinearMethod:
+            yield "its input is transformed"
+    if (down.output_size, down.input_size) != (moe.hidden_dim, moe.intermediate_size):
+        yield "its size differs from the routed experts'"
+    if options.activation_of(moe) != Activation("silu"):
+        yield "its activation differs from the routed experts'"
+    if parallel.use_ep or parallel.enable_eplb or parallel.dp_size > 1 or parallel.pcp_size > 1:
+        yield "the layer is not purely tensor-parallel"
+    if down.tp_size != moe.tp_size or down.reduce_results or parallel.is_sequence_parallel:
+        yield "it is split or summed across ranks differently"
+    if get_current_vllm_config().kernel_config.linear_backend != "auto":
+        yield "--linear-backend chooses its kernel"
+
+
+def redirect(mlp: Any, experts: RoutedExperts) -> str:
+    """Make `mlp` an empty loading target for the last of `experts`. Returns its name."""
+    for linear, shards in ((mlp.gate_up_proj, ("w1", "w3")), (mlp.down_proj, ("w2",))):
+        linear.scheme = RedirectingScheme(experts, shards)
+        for parameter in linear.parameters():
+            parameter.data = parameter.data.new_empty(0)
+        # A layerwise reload must buffer and count these tensors once, as the experts' own.
+        linear._skip_layerwise_reload = True
+    return str(mlp.down_proj.prefix).removesuffix(".down_proj")
+
+
+class RedirectingScheme:
+    """Takes the place of a `CheckedMxfp4Scheme`, and hands its tensors to the routed experts.
+
+    Their loader checks and slices them and notices those that never come, at every load and in
+    any order, so the shared expert can never be older than the others.
+    """
+
+    def __init__(self, experts: RoutedExperts, shards: tuple[str, ...]) -> None:
+        self._experts = experts
+        self._shards = shards
+
+    def load(self, prefix: str, param: torch.Tensor, tensor: torch.Tensor, shard_id: Any) -> None:
+        field = "w2" if self._shards == ("w2",) else "w13"
+        name = parameters.NAMES[field + "_scale" * isinstance(param, GroupQuantScaleParameter)]
+        shards = (self._shards[shard_id],) if isinstance(shard_id, int) else self._shards
+        for shard, part in zip(shards, tensor.tensor_split(len(shards)), strict=True):
+            target = getattr(self._experts, name)  # a reload swaps the parameter and its loader
+            target.weight_loader(target, part, name, shard, self._experts.global_num_experts)
+
+    def process_weights_after_loading(self, layer: LinearBase) -> None:
+        """The routed experts pack it with the rest."""
+
+    def apply_weights(self, layer: LinearBase, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{layer.prefix} runs inside the routed experts, but this model also calls it "
+            "directly; drop --quantization mxfp4_moe"
+        )
