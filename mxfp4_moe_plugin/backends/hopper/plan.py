@@ -53,7 +53,7 @@ class HopperPlan(Plan, ABC):
     def launcher(self, layer: Layer, module: Module) -> Launcher: ...
 
 
-X = dict(BATCH=2, WAIT=1, DISCARD=1, LOOK=4, NOLOAD=0, NOGATHER=0, FENCE=1, QUARTER=1, ST=1024, PRE=20, UP_WARPS=8, UP_BURST=7, UP_BLOCKS=3, DOWN_WARPS=9, DOWN_BURST=4, DOWN_BLOCKS=2)
+X = dict(BATCH=2, WAIT=1, DISCARD=1, LOOK=4, NOLOAD=0, NOGATHER=0, FENCE=1, QUARTER=1, ST=512, TRACE=0, NODEC=0, PRE=20, UP_WARPS=8, UP_BURST=7, UP_BLOCKS=3, DOWN_WARPS=9, DOWN_BURST=4, DOWN_BLOCKS=2)
 
 
 def allocate_scratch(size: int, device: torch.device) -> torch.Tensor:

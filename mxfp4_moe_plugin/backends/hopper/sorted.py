@@ -13,7 +13,7 @@ from mxfp4_moe_plugin.layouts.hopper import BAND_ROWS, CHUNK_COLUMNS, round_up
 
 MAX_SCRATCH_BYTES = 3 << 29  # holds 8,192 tokens of DeepSeek-V3; larger calls are split
 _SORT_CLUSTER = 8
-_PAIRS_FOR_ONE_SORT_BLOCK = 2048
+_PAIRS_FOR_ONE_SORT_BLOCK = 2560
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class _SortedLauncher(Launcher):
         memory = allocate_scratch(total, self._layer.device)
         scratch = (ctypes.c_void_p * len(offsets))(*(memory.data_ptr() + at for at in offsets))
 
-        cluster = 1 if call.tokens * call.top_k <= 5 * self._sort.threads else _SORT_CLUSTER
+        cluster = 1 if call.tokens * call.top_k <= _PAIRS_FOR_ONE_SORT_BLOCK else _SORT_CLUSTER
         sort_blocks = cluster
         if self._plan.precision == "fp8":  # and a warpgroup to quantise each token
             sort_blocks += round_up(math.ceil(call.tokens * 128 / self._sort.threads), cluster)

@@ -26,7 +26,7 @@ enum OutputType { BF16, FP16, FP32 };
 struct Call {
   const uint4* x;  // bf16 [tokens, HIDDEN]
   const float* topk_weights;
-  const void* topk_ids;
+  const int* topk_ids;  // two words each if 64-bit
   const int* expert_map;  // or null
   const GateUp* w13;
   const Down* w2;
@@ -52,14 +52,37 @@ struct Call {
     return index < 0 ? shared_weight : topk_weights[index];
   }
 
-  // -1 for padding, for another rank's expert and for an id out of range.
+  // Replaces each pair by its local expert: -1 for padding, for another rank's expert and for an
+  // id out of range. Each loop is free of branches, so that its loads are in flight together.
+  template <int COUNT>
+  DEVICE void to_local_experts(int (&pairs)[COUNT]) const {
+    int indices[COUNT], high_words[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) indices[i] = routed_index(pairs[i]);
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      const int* id = topk_ids + (max(indices[i], 0) << ids_are_64_bit);
+      pairs[i] = id[0], high_words[i] = id[ids_are_64_bit] & -ids_are_64_bit;
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+      if (high_words[i] || uint32_t(pairs[i]) >= (expert_map ? global_experts : EXPERTS)) pairs[i] = -1;
+    if (expert_map) {
+      int mapped[COUNT];
+#pragma unroll
+      for (int i = 0; i < COUNT; i++) mapped[i] = expert_map[max(pairs[i], 0)];
+#pragma unroll
+      for (int i = 0; i < COUNT; i++) pairs[i] = pairs[i] >= 0 && uint32_t(mapped[i]) < EXPERTS ? mapped[i] : -1;
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+      if (indices[i] < 0) pairs[i] = EXPERTS - 1;
+  }
+
   DEVICE int local_expert(int pair) const {
-    const int index = routed_index(pair);
-    if (index < 0) return EXPERTS - 1;
-    long long id = ids_are_64_bit ? static_cast<const long long*>(topk_ids)[index]
-                                  : static_cast<const int*>(topk_ids)[index];
-    if (expert_map) id = 0 <= id && id < global_experts ? expert_map[id] : -1;
-    return 0 <= id && id < EXPERTS ? id : -1;
+    int one[] = {pair};
+    to_local_experts(one);
+    return one[0];
   }
 
   template <int COUNT>

@@ -108,6 +108,10 @@ DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// The two halves of a barrier that orders no memory.
+DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
 // Reads `variable` from the shared memory of the cluster's block `rank`.
 DEVICE int load_from_block(const int& variable, int rank) {
   int value;
@@ -128,7 +132,7 @@ DEVICE void copy_piece(uint32_t to, const void* from, bool exists) {
                ::"r"(to), "l"(from), "r"(exists ? PIECE_BYTES : 0) : "memory");
 }
 
-DEVICE void copy_word(float* to, const float* from) {
+DEVICE void copy_word(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
@@ -222,6 +226,7 @@ DEVICE uint64_t swizzled_descriptor(const void* rows) {
 
 // Keeps the compiler from moving the register's reads and writes across a wgmma fence or wait.
 DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void pin(const uint4*& value) { asm volatile("" : "+l"(value)); }
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 template <class T, int SIZE>
@@ -286,3 +291,11 @@ DEVICE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+#if X_TRACE
+extern "C" { __device__ long long trace[140][64][6]; }
+DEVICE long long now() { long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); return t; }
+#define MARK(i) if (threadIdx.x == 0) trace[135][i][0] = now();
+#else
+#define MARK(i)
+#endif

@@ -6,9 +6,8 @@
 #include "sorted/sort.cuh"
 
 // The sums of a large block need more than an even share of the registers.
-constexpr bool MOVES_REGISTERS = WARP_TILES == 2 || BLOCK_ROWS > 80;
-constexpr int CONSUMER_REGISTERS = WARP_TILES == 2 ? 232 : 112;
-constexpr int PRODUCER_REGISTERS = WARP_TILES == 2 ? 40 : 32;
+constexpr bool MOVES_REGISTERS = WARP_TILES == 2;
+constexpr int CONSUMER_REGISTERS = 216, PRODUCER_REGISTERS = 72;
 
 // Memory would idle during the sort, so fetch some weights that are sure to be read into L2:
 // a share of those of the first token's experts.
@@ -30,6 +29,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   __syncthreads();
   follow_previous_kernel();
 
+  if (blockIdx.x == 0) {MARK(3)}
   const int warp = warp_index();
   if (warp < CONSUMER_WARPS) {
     if constexpr (MOVES_REGISTERS) raise_registers<CONSUMER_REGISTERS>();

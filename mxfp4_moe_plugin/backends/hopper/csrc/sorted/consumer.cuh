@@ -16,7 +16,17 @@ class Consumer {
         warp(warp), warpgroup(warp / 4), own_band(warpgroup / BAND_WARPGROUPS) {}
 
   DEVICE void run() {
+#if X_TRACE
+    int n = 0;
+#endif
     for (Items items(pipeline); items.wait(); items.finish()) {
+#if X_TRACE
+      long long* rec = trace[blockIdx.x][n++ & 63];
+      const bool me = leads_warpgroup() && warpgroup == (items.current().idle_warpgroup == 0);
+      if (me) rec[0] = now(), rec[4] = clock64();
+      if (items.current().stage != QUANTIZE) pipeline.steps.wait_full(at);
+      if (me) rec[1] = now();
+#endif
       const Item& item = items.current();
       if (FP8 && uniform(item.stage) == QUANTIZE) quantize(item);
       for (int band = uniform(item.first_band); band < uniform(item.end_band); band += PASS_BANDS) {
@@ -25,6 +35,10 @@ class Consumer {
         else
           skip(uniform(item.chunks()));
       }
+#if X_TRACE
+      if (me) rec[2] = now(), rec[4] = clock64() - rec[4], rec[3] = item.stage * 1000000 + (item.end_band - item.first_band) * 1000 + item.rows;
+      __syncwarp();
+#endif
     }
     if (leads_warpgroup()) wait_until_bulk_stores_have_read();
   }
@@ -36,11 +50,11 @@ class Consumer {
     constexpr int LANES = LANES_PER_INTERMEDIATE_ROW, WARP_ROWS = WARP / LANES;
     Block& block = scratch.blocks[item.block];
     const int rows = uniform(item.rows);
-    wait_for_progress(block, rows * GATE_UP_PARTS);
+    wait_for_progress(block, block.rows * GATE_UP_PARTS);
     for (int first = warp * WARP_ROWS; first < rows; first += CONSUMER_WARPS * WARP_ROWS)
       quantize_intermediate(call, scratch, item.first_row + min(first + lane_index() / LANES, rows - 1));
     __syncwarp();
-    if (lane_index() == 0) add_release(&block.progress, 1);
+    if (lane_index() == 0) add_release(&block.progress, rows);
   }
 
   DEVICE void skip(int chunks) {

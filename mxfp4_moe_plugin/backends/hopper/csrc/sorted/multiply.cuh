@@ -36,7 +36,7 @@ class Multiplier {
 
   // Multiplies the step that was read. Each slice is decoded while the one before it runs.
   DEVICE void start(int slot, int chunks) {
-    if (__builtin_expect(has_rare_scales(), 0)) {
+    if (__builtin_expect(has_rare_scales() && !X_NOLOAD, 0)) {
       multiply_any_scales(slot, chunks);
       // The warp must still join its warpgroup's wgmmas, so it brings zeros.
 #pragma unroll
@@ -52,6 +52,7 @@ class Multiplier {
 #pragma unroll
       for (int j = 0; j < BATCH; j++) {
         const int slice = (first + j) / WARP_TILES, i = (first + j) % WARP_TILES;
+        if (X_NODEC) { for (int q = 0; q < 4; q++) fragments[j][q] = word_of(encoded[slice / Format::SLICES][i].codes, q) & 0xB7B7B7B7; } else
         Format::decode(encoded[slice / Format::SLICES][i], slice % Format::SLICES, fragments[j]);
       }
       pin(fragments);

@@ -36,10 +36,9 @@ using TokenLines = uint4[STEP_LINES][BLOCK_ROWS][LINE_PIECES];  // swizzled for 
 using StepBands = Band<STEP_CHUNKS>[PASS_BANDS];
 using TokenScales = float[FP8 ? BLOCK_ROWS : 4];  // come with the last step of stage 1
 using Staging = uint4[CONSUMER_WARPS / 4][BLOCK_ROWS][decltype(Scratch::partial)::PIECES];
-using RowOffsets = uint32_t[8][ceil_div(BLOCK_ROWS, 32) * 4];  // [row % 8][row / 8]
 
 constexpr int SHARED_LIMIT = 227 * 1024, BOOKKEEPING_BYTES = 512;
-constexpr int DEPTH = (SHARED_LIMIT - BOOKKEEPING_BYTES - sizeof(Staging) - sizeof(RowOffsets)) /
+constexpr int DEPTH = (SHARED_LIMIT - BOOKKEEPING_BYTES - sizeof(Staging)) /
                       (sizeof(TokenLines) + sizeof(StepBands) + sizeof(TokenScales));
 constexpr int ITEM_DEPTH = 4;
 static_assert(DEPTH >= 2, "the plan's steps are too large for shared memory");
@@ -71,7 +70,6 @@ struct Pipeline {
   Staging staging;
   StepBands weights[DEPTH];
   TokenScales token_scales[DEPTH];
-  RowOffsets row_offsets;
   Ring<DEPTH> steps;
   Ring<ITEM_DEPTH> item_ring;
   Barrier item_wanted;

@@ -39,8 +39,7 @@ DEVICE void load_weights(const Matrix* experts, Pipeline& pipeline, const Item i
 // Where one gatherer finds its piece of each line of each row. Sizes are in pieces.
 struct TokenSource {
   const uint4* start;
-  uint32_t row_stride, line_stride;
-  int width;
+  int width, row_stride, line_stride;
 
   DEVICE TokenSource(const Call& call, const Scratch& scratch, bool is_x, int row, int piece) {
     width = (is_x ? HIDDEN_PIECES : INTERMEDIATE_PIECES) / LINE_CHUNKS;
@@ -61,50 +60,50 @@ struct TokenSource {
 // stale bytes, which reach only results that nobody stores. Columns past the width become zero.
 DEVICE void gather_tokens(const Call& call, const Scratch& scratch, Pipeline& pipeline,
                           const Item& item, Cursor<DEPTH>& at) {
-  constexpr int EIGHT_ROWS = 8 * LINE_BYTES;
+  constexpr int OWN_ROWS = BLOCK_ROWS / 8;
   constexpr bool WHOLE_STEPS = HIDDEN % (STEP_CHUNKS * CHUNK_COLUMNS) == 0 && Down::CHUNKS % STEP_CHUNKS == 0;
   const int thread = threadIdx.x - FIRST_GATHERER_WARP * WARP;
   const int piece = thread % LINE_PIECES, row = thread / LINE_PIECES;
-  const int own_rows = ceil_div(item.rows - row, 8);
-  const bool is_x = item.stage == GATE_UP;
+  const int rows = uniform(item.rows), own_rows = ceil_div(rows - row, 8);
+  const bool is_x = uniform(item.stage) == GATE_UP;
   const TokenSource source(call, scratch, is_x, item.first_row + row, piece);
+  const auto source_row = [&](int index) {
+    const int sorted_row = item.first_row + min(index, rows - 1);
+    return is_x ? scratch.token_of_row[sorted_row] : sorted_row;
+  };
 
-  uint32_t* offsets = pipeline.row_offsets[row];
+  // A copy holds its address registers until it leaves a queue that the consumers keep busy.
+  // Working addresses out in the loop would reuse those registers and wait for each copy in turn.
+  const uint4* from[OWN_ROWS];
 #pragma unroll
-  for (int skipped = 0; skipped < BLOCK_ROWS / 8; skipped += LINE_PIECES) {
-    const int i = skipped + piece, sorted_row = item.first_row + 8 * i + row;
-    if (i < own_rows) offsets[i] = (is_x ? scratch.token_of_row[sorted_row] : sorted_row) * source.row_stride;
-  }
-  if (!is_x) wait_for_progress(scratch.blocks[item.block], item.rows * GATE_UP_PARTS + (FP8 ? CONSUMER_WARPS : 0));
-  __syncwarp();
+  for (int i = 0; i < OWN_ROWS; i++) from[i] = source.start + source_row(8 * i + row) * source.row_stride;
+  int scaled_tokens[ceil_div(BLOCK_ROWS, GATHERERS)];
+#pragma unroll
+  for (int i = 0; FP8 && i * GATHERERS < BLOCK_ROWS; i++) scaled_tokens[i] = source_row(i * GATHERERS + thread);
+  if (!is_x) wait_for_progress(scratch.blocks[item.block], rows * (GATE_UP_PARTS + (FP8 ? CONSUMER_WARPS : 0)));
 
-  const int lines = ceil_div(source.width, LINE_PIECES);
-  for (int band = item.first_band; band < item.end_band; band += PASS_BANDS) {
+  const int lines = ceil_div(source.width, STEP_LINES * LINE_PIECES) * STEP_LINES;
+  for (int bands = uniform(item.end_band - item.first_band); bands > 0; bands -= PASS_BANDS) {
 #pragma unroll 1
-    for (int first = 0; first < lines; first += STEP_LINES, at.advance()) {
-      const uint32_t to = shared_address(&pipeline.tokens[at.slot][0][row][piece ^ row]);
-      pipeline.steps.wait_empty(at);
+    for (int line = 0; line < lines; line++) {
+      const int line_in_step = line % STEP_LINES;
+      const uint32_t to = shared_address(&pipeline.tokens[at.slot][line_in_step][row][piece ^ row]);
+      const bool exists = WHOLE_STEPS || line * LINE_PIECES + piece < source.width, is_last = line == lines - 1;
+      if (line_in_step == 0) pipeline.steps.wait_empty(at);
 #pragma unroll
-      for (int four = 0; four < BLOCK_ROWS / 8; four += 4) {
-        if (four >= own_rows || X_NOGATHER) break;
-        const uint4 row_offsets = reinterpret_cast<const uint4&>(offsets[four]);
+      for (int i = 0; i < OWN_ROWS; i++)
+        if (i < own_rows) copy_piece(to + 8 * i * LINE_BYTES, from[i], exists);
+      if (FP8 && is_x && is_last) {
 #pragma unroll
-        for (int line = 0; line < STEP_LINES; line++) {
-          const uint4* from = source.start + (first + line) * source.line_stride;
-          const bool exists = WHOLE_STEPS || (first + line) * LINE_PIECES + piece < source.width;
-#pragma unroll
-          for (int i = 0; i < 4; i++)
-            if (four + i < own_rows)
-              copy_piece(to + line * BLOCK_ROWS * LINE_BYTES + (four + i) * EIGHT_ROWS,
-                         from + word_of(row_offsets, i), exists);
-        }
+        for (int i = 0; i * GATHERERS < BLOCK_ROWS; i++)
+          if (i * GATHERERS + thread < rows)
+            copy_word(&pipeline.token_scales[at.slot][i * GATHERERS + thread], &scratch.x8.scales[scaled_tokens[i]]);
       }
-      if (FP8 && is_x && first + STEP_LINES >= lines)
-#pragma unroll 1
-        for (int i = piece; i < own_rows; i += LINE_PIECES)
-          copy_word(&pipeline.token_scales[at.slot][8 * i + row],
-                    &scratch.x8.scales[offsets[i] / (HIDDEN_PIECES / LINE_CHUNKS)]);
-      pipeline.steps.full[at.slot].arrive_after_copies();
+      if (line_in_step == STEP_LINES - 1) pipeline.steps.full[at.slot].arrive_after_copies(), at.advance();
+
+      const int step = (is_last ? -line : 1) * source.line_stride;
+#pragma unroll
+      for (const uint4*& pointer : from) pointer += step, pin(pointer);
     }
   }
 }

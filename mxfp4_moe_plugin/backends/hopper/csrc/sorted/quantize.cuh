@@ -3,38 +3,44 @@
 #include "sorted/scratch.cuh"
 
 // THREADS threads share the row. `load(piece)` reads it, and `largest_of_all(value)` is the
-// maximum over those threads. The second reading comes from cache.
-template <int PIECES, int THREADS, class Load, class Maximum>
+// maximum over those threads. A row of over HELD pieces a thread is read twice.
+template <int PIECES, int THREADS, int HELD, class Load, class Maximum>
 DEVICE void quantize_row(const Quantized& to, int row, Load load, Maximum largest_of_all) {
   constexpr float FP8_MAX = 448, SMALLEST_TOP = 1e-30f;
-  constexpr int IN_FLIGHT = 8;
-  const int first = threadIdx.x % THREADS;
+  constexpr int LOADS = ceil_div(PIECES, THREADS * HELD), SIZE = ceil_div(PIECES, THREADS * LOADS);
+  const int thread = threadIdx.x % THREADS;
+  const auto piece = [&](int loaded, int i) { return (loaded * SIZE + i) * THREADS + thread; };
+  uint4 held[SIZE];
 
   // Magnitudes compare as integers, which also lets a NaN win.
   uint32_t tops = 0;
-#pragma unroll IN_FLIGHT
-  for (int skipped = 0; skipped < PIECES; skipped += THREADS) {
-    const uint4 words = load(min(first + skipped, PIECES - 1));
+#pragma unroll 1
+  for (int loaded = 0; loaded < LOADS; loaded++) {
 #pragma unroll
-    for (int i = 0; i < 4; i++) tops = __vmaxu2(tops, word_of(words, i) & 0x7FFF7FFF);
+    for (int i = 0; i < SIZE; i++) held[i] = load(min(piece(loaded, i), PIECES - 1));
+#pragma unroll
+    for (int i = 0; i < 4 * SIZE; i++) tops = __vmaxu2(tops, word_of(held[i / 4], i % 4) & 0x7FFF7FFF);
   }
   const uint32_t top = largest_of_all(max(tops << 16, tops & 0xFFFF0000));
   const float clamped = __uint_as_float(max(top, __float_as_uint(SMALLEST_TOP)));
   const float inverse = __frcp_rn(clamped) * FP8_MAX;
-  if (first == 0) to.scales[row] = clamped * (1 / FP8_MAX);
+  if (thread == 0) to.scales[row] = clamped * (1 / FP8_MAX);
 
-#pragma unroll IN_FLIGHT
-  for (int skipped = 0; skipped < PIECES; skipped += THREADS) {
-    const int piece = min(first + skipped, PIECES - 1);
-    const uint4 words = load(piece);
-    uint32_t pairs[4];
+#pragma unroll 1
+  for (int loaded = 0; loaded < LOADS; loaded++) {
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const float2 values = unpack_bf16(word_of(words, i));
-      pairs[i] = pack_fp8(values.x * inverse, values.y * inverse);
+    for (int i = 0; i < SIZE && LOADS > 1; i++) held[i] = load(min(piece(loaded, i), PIECES - 1));
+#pragma unroll
+    for (int i = 0; i < SIZE; i++) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int word = 0; word < 4; word++) {
+        const float2 values = unpack_bf16(word_of(held[i], word));
+        pairs[word] = pack_fp8(values.x * inverse, values.y * inverse);
+      }
+      if (piece(loaded, i) < PIECES)
+        to.values[row * PIECES + piece(loaded, i)] = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
     }
-    if (first + skipped < PIECES)
-      to.values[row * PIECES + piece] = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
   }
 }
 
@@ -42,7 +48,7 @@ DEVICE void quantize_row(const Quantized& to, int row, Load load, Maximum larges
 DEVICE void quantize_token(const Call& call, const Scratch& scratch, int token) {
   __shared__ uint32_t of_warp[WARP];
   const int warp = warp_index(), warpgroup = warp / 4;
-  quantize_row<HIDDEN_PIECES, WARPGROUP>(
+  quantize_row<HIDDEN_PIECES, WARPGROUP, 8>(
       scratch.x8, token, [&](int piece) { return call.x[token * HIDDEN_PIECES + piece]; },
       [&](uint32_t value) {
         of_warp[warp] = __reduce_max_sync(ALL_LANES, value);
@@ -51,12 +57,17 @@ DEVICE void quantize_token(const Call& call, const Scratch& scratch, int token) 
       });
 }
 
-constexpr int LANES_PER_INTERMEDIATE_ROW = 8;
+// As few lanes as can hold a row of the intermediate, so that many rows are in flight.
+constexpr int PIECES_PER_LANE = 8 * WARP_TILES;
+constexpr int LANES_PER_INTERMEDIATE_ROW = INTERMEDIATE_PIECES <= 4 * PIECES_PER_LANE    ? 4
+                                           : INTERMEDIATE_PIECES <= 8 * PIECES_PER_LANE  ? 8
+                                           : INTERMEDIATE_PIECES <= 16 * PIECES_PER_LANE ? 16
+                                                                                         : WARP;
 
 // Takes a whole warp, in groups of that many lanes.
 DEVICE void quantize_intermediate(const Call& call, const Scratch& scratch, int row) {
   constexpr int LANES = LANES_PER_INTERMEDIATE_ROW;
-  quantize_row<INTERMEDIATE_PIECES, LANES>(
+  quantize_row<INTERMEDIATE_PIECES, LANES, PIECES_PER_LANE>(
       scratch.intermediate8, row,
       [&](int piece) { return *scratch.intermediate.at(call.pairs(), row, piece); },
       [&](uint32_t value) {

@@ -3,12 +3,15 @@
 // is no deadlock, however few thread blocks fit beside other kernels.
 #pragma once
 #include "sorted/pipeline.cuh"
+#include "sorted/quantize.cuh"
 
 class Tickets {
   static constexpr int GATE_UP_ITEMS = ceil_div(GateUp::BANDS, PASS_BANDS);  // per block
   static constexpr int DOWN_ITEMS = ceil_div(Down::BANDS, DOWN_BANDS);
   // With FP8, a block is quantised about two waves of tickets before its stage 2.
   static constexpr int QUANTIZE_LEAD = FP8 ? ceil_div(256, DOWN_ITEMS) : 0;
+  static constexpr int QUANTIZE_ROWS = 2 * CONSUMER_WARPS * WARP / LANES_PER_INTERMEDIATE_ROW;
+  static constexpr int QUANTIZE_ITEMS = ceil_div(BLOCK_ROWS, QUANTIZE_ROWS);
   const Block* blocks;
   int block_count, whole_items, part_tickets, parts;
 
@@ -23,21 +26,22 @@ class Tickets {
     whole_items = items - cut_items, part_tickets = cut_items * parts;
   }
 
-  // The item may be empty.
+  // The item may have no rows.
   DEVICE Item operator[](int ticket) const {
     if (ticket < whole_items) return gate_up(ticket);
     ticket -= whole_items;
     if (ticket < part_tickets) return part_of(gate_up(whole_items + ticket / parts), ticket % parts);
     ticket -= part_tickets;
 
-    const int lead = min(QUANTIZE_LEAD, block_count);
-    if (ticket < lead) return item_of(QUANTIZE, ticket, 0, 0);
-    ticket -= lead;
-    const int later_quantizings = FP8 ? block_count - lead : 0;
-    const int earlier = min(ticket / (DOWN_ITEMS + 1), later_quantizings);
-    if (earlier < later_quantizings && ticket % (DOWN_ITEMS + 1) == DOWN_ITEMS)
-      return item_of(QUANTIZE, lead + earlier, 0, 0);
-    ticket -= earlier;
+    if constexpr (FP8) {
+      const int lead = min(QUANTIZE_LEAD, block_count);
+      if (ticket < lead * QUANTIZE_ITEMS) return quantize(ticket % lead, ticket / lead);
+      ticket -= lead * QUANTIZE_ITEMS;
+      const int round = min(ticket / (DOWN_ITEMS + QUANTIZE_ITEMS), block_count - lead);
+      const int part = ticket % (DOWN_ITEMS + QUANTIZE_ITEMS) - DOWN_ITEMS;
+      if (lead + round < block_count && part >= 0) return quantize(lead + round, part);
+      ticket -= round * QUANTIZE_ITEMS;
+    }
     return ticket < block_count * DOWN_ITEMS ? down(ticket) : Item{STOP};
   }
 
@@ -52,9 +56,22 @@ class Tickets {
     return item_of(GATE_UP, index / GATE_UP_ITEMS, band, min(band + PASS_BANDS, GateUp::BANDS));
   }
 
+  // The first wave's blocks start together, and the largest, which come first, end last.
+  DEVICE int nth_to_finish(int n) const {
+    const int first_wave = min(block_count, gridDim.x / GATE_UP_ITEMS);
+    return n < first_wave ? first_wave - 1 - n : n;
+  }
+
+  DEVICE Item quantize(int n, int part) const {
+    Item item = item_of(QUANTIZE, nth_to_finish(n), 0, 0);
+    item.first_row += part * QUANTIZE_ROWS;
+    item.rows = min(QUANTIZE_ROWS, item.rows - part * QUANTIZE_ROWS);
+    return item;
+  }
+
   DEVICE Item down(int index) const {
     const int band = index % DOWN_ITEMS * DOWN_BANDS;
-    return item_of(DOWN, index / DOWN_ITEMS, band, min(band + DOWN_BANDS, Down::BANDS));
+    return item_of(DOWN, nth_to_finish(index / DOWN_ITEMS), band, min(band + DOWN_BANDS, Down::BANDS));
   }
 
   // A half is one band. A quarter is one warpgroup's share of it, or else half of its rows.
@@ -62,6 +79,7 @@ class Tickets {
   DEVICE Item part_of(Item item, int part) const {
     item.first_band += part % 2;
     item.end_band = min(item.end_band, item.first_band + 1);
+    if (item.first_band == item.end_band) item.rows = 0;
     if (parts == 2) return item;
     if (BAND_WARPGROUPS == 2) {
       item.idle_warpgroup = part / 2;
@@ -81,7 +99,7 @@ DEVICE void schedule(const Scratch& scratch, Pipeline& pipeline) {
   Cursor<ITEM_DEPTH> at;
   for (int parity = 0;; ticket = atomicAdd(&scratch.queue->next_ticket, 1)) {
     const Item item = tickets[ticket];
-    if (item.stage == GATE_UP && (item.rows == 0 || item.first_band == item.end_band)) continue;
+    if (item.stage != STOP && item.rows <= 0) continue;
     pipeline.item_ring.wait_empty(at);
     pipeline.items[at.slot] = item;
     pipeline.item_ring.full[at.slot].arrive();

@@ -30,7 +30,7 @@ struct Quantized {
 // Up to BLOCK_ROWS consecutive sorted rows of one expert.
 struct alignas(16) Block {
   int expert, first_row, rows;
-  int progress;  // the rows that warpgroups have stored in stage 1, plus the warps that quantised it
+  int progress;  // each warpgroup of stage 1, then each warp that quantises, adds its item's rows
 };
 constexpr int GATE_UP_PARTS = GateUp::BANDS * BAND_WARPGROUPS;  // of each row
 

@@ -3,7 +3,9 @@
 #pragma once
 #include "sorted/quantize.cuh"
 
-constexpr int SORT_THREADS = X_ST;
+constexpr int SORT_THREADS = EXPERTS > 512 ? 1024 : 512;  // at least one for each expert
+
+constexpr int SORT_CLUSTER = 8;  // or 1, as sorted.py launches it
 
 // Last expert first: a fused shared expert is the last and the longest job, and should start early.
 DEVICE int bin_of(int expert) { return EXPERTS - 1 - expert; }
@@ -25,22 +27,33 @@ DEVICE int2 running_totals(int2 value) {
           value.y + __reduce_add_sync(ALL_LANES, earlier.y)};
 }
 
-// Calls `visit(pair, expert)` for this thread's pairs, with several loads in flight.
-template <class Visit>
-DEVICE void for_each_pair(const Call& call, Visit visit) {
-  constexpr int IN_FLIGHT = 5;
-  const int stride = cluster_size() * SORT_THREADS;
-  for (int first = blockIdx.x * SORT_THREADS + threadIdx.x; first < call.pairs();
-       first += IN_FLIGHT * stride) {
-    int experts[IN_FLIGHT];
+// Some of one thread's pairs, with their experts.
+class Handful {
+  static constexpr int SIZE = 5;
+  int first, experts[SIZE];
+
+  DEVICE int pair(int index) const { return first + index * cluster_size() * SORT_THREADS; }
+
+  DEVICE Handful(const Call& call, int first) : first(first) {
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT; i++)
-      experts[i] = call.local_expert(min(first + i * stride, call.pairs() - 1));
-#pragma unroll
-    for (int i = 0; i < IN_FLIGHT; i++)
-      if (first + i * stride < call.pairs()) visit(first + i * stride, experts[i]);
+    for (int i = 0; i < SIZE; i++) experts[i] = min(pair(i), call.pairs() - 1);
+    call.to_local_experts(experts);
   }
-}
+
+ public:
+  DEVICE explicit Handful(const Call& call) : Handful(call, blockIdx.x * SORT_THREADS + threadIdx.x) {}
+
+  // Calls `visit(pair, expert)` for these pairs, and then loads the thread's others, if any.
+  template <class Visit>
+  DEVICE void visit_all(const Call& call, Visit visit) const {
+    for (Handful some = *this;; some = Handful(call, some.pair(SIZE))) {
+#pragma unroll
+      for (int i = 0; i < SIZE; i++)
+        if (some.pair(i) < call.pairs()) visit(some.pair(i), some.experts[i]);
+      if (some.pair(SIZE) >= call.pairs()) return;
+    }
+  }
+};
 
 DEVICE void sort_pairs(const Call& call, const Scratch& scratch) {
   __shared__ int counts[SORT_THREADS], next_row[SORT_THREADS];
@@ -49,21 +62,27 @@ DEVICE void sort_pairs(const Call& call, const Scratch& scratch) {
   counts[bin] = 0;
   __syncthreads();
   follow_previous_kernel();
-
+  if (blockIdx.x == 0) {MARK(0)}
   // Count this thread block's pairs, then add the others' counts.
-  for_each_pair(call, [&](int, int expert) {
+  const Handful pairs(call);
+  pairs.visit_all(call, [&](int, int expert) {
     if (expert >= 0) atomicAdd(&counts[bin_of(expert)], 1);
   });
   alone ? __syncthreads() : sync_cluster();
-  int rows = 0, rows_of_earlier_ranks = 0;
-#pragma unroll 8
-  for (int rank = 0; rank < cluster_size(); rank++) {
-    const int count = alone ? counts[bin] : load_from_block(counts[bin], rank);
-    rows += count;
-    if (rank < blockIdx.x) rows_of_earlier_ranks += count;
+  if (blockIdx.x == 0) {MARK(1)}
+  int rows = counts[bin], rows_of_earlier_ranks = 0;
+  if (!alone) {
+    rows = 0;
+#pragma unroll
+    for (int rank = 0; rank < SORT_CLUSTER; rank++) {
+      const int count = load_from_block(counts[bin], rank);
+      rows += count;
+      rows_of_earlier_ranks += rank < blockIdx.x ? count : 0;
+    }
   }
   const int blocks = ceil_div(rows, BLOCK_ROWS);
   const int2 totals = running_totals({rows, blocks});
+  if (!alone) arrive_in_cluster();
   const int first_row = totals.x - rows, first_block = totals.y - blocks;
   next_row[bin] = first_row + rows_of_earlier_ranks;
 
@@ -75,13 +94,14 @@ DEVICE void sort_pairs(const Call& call, const Scratch& scratch) {
   }
   if (blockIdx.x == 0 && bin == SORT_THREADS - 1) *scratch.queue = {0, totals.y};
 
-  // This also keeps every block alive until the others have read its counts.
-  alone ? __syncthreads() : sync_cluster();
-  for_each_pair(call, [&](int pair, int expert) {
+  __syncthreads();
+  pairs.visit_all(call, [&](int pair, int expert) {
     const int row = expert < 0 ? -1 : atomicAdd(&next_row[bin_of(expert)], 1);
     scratch.row_of_pair[pair] = row;
     if (row >= 0) scratch.token_of_row[row] = pair / call.top_k;
   });
+  if (blockIdx.x == 0) {MARK(2)}
+  if (!alone) wait_for_cluster();  // the others may still be reading this block's counts
 }
 
 // The first cluster sorts. With FP8 there are more, which quantise x meanwhile.
