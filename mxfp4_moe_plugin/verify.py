@@ -9,8 +9,10 @@ from mxfp4_moe_plugin.backends.reference import evaluate
 from mxfp4_moe_plugin.layer import Batch, Layer, Packed, Weights
 from mxfp4_moe_plugin.layouts.plain import PlainLayout
 
-# Relative L2 error of one row. Rounding gives about 0.003; one wrong tile in 28 gives over 0.1.
-ROW_TOLERANCE = 0.02
+# Relative L2 error of one row; one wrong tile in 28 gives over 0.1. In bf16, rounding gives about
+# 0.003. In FP8, sums that differ in their last bits can round an intermediate value the other
+# way, by up to an eighth; that gives about 0.02, and more in rows that a few values dominate.
+ROW_TOLERANCES = {"bf16": 0.02, "fp8": 0.08, "mxfp4": 0.02}
 
 _TRIAL_TOKENS = (1, 7, 40, 333)  # from one row to several blocks of rows for each expert
 _TRIAL_TOP_K = 2
@@ -31,11 +33,11 @@ def row_errors(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 
 
 def compare(layer: Layer, plan: Plan, got: torch.Tensor, expected: torch.Tensor) -> None:
-    errors = row_errors(got, expected)
-    if errors.numel() and errors.max() > ROW_TOLERANCE:
+    errors, limit = row_errors(got, expected), ROW_TOLERANCES[plan.precision]
+    if errors.numel() and errors.max() > limit:
         raise VerificationError(
             f"plan [{plan}] is wrong for {layer.shape}: row {int(errors.argmax())} of {len(got)} "
-            f"differs from the reference by {errors.max():.1%} (limit {ROW_TOLERANCE:.0%}). "
+            f"differs from the reference by {errors.max():.1%} (limit {limit:.0%}). "
             "Report this with your GPU and versions. MXFP4_MOE_BACKEND=reference is right but slow."
         )
 
@@ -44,8 +46,8 @@ class StartupCheck:
     """Keeps a few experts from before packing, so that the check covers the layout as well."""
 
     def __init__(self, layer: Layer, weights: Weights) -> None:
-        last = layer.shape.experts - 1
-        experts = torch.tensor(sorted({0, last // 2, last}), device=layer.device)
+        device, last = layer.device, layer.shape.experts - 1
+        experts = torch.tensor(sorted({0, last // 2, last}), device=device)
         sample = tuple(tensor[experts] for tensor in weights)
 
         self._layer = layer
@@ -56,7 +58,7 @@ class StartupCheck:
             x = torch.randn(tokens, layer.shape.hidden, generator=generator, device="cpu")
             shares = torch.rand(size, generator=generator, device="cpu")
             ids = torch.randint(len(experts), size, generator=generator, device="cpu")
-            batch = Batch(*(t.to(layer.device) for t in (x.bfloat16(), shares.float(), ids)))
+            batch = Batch(x.bfloat16().to(device), shares.float().to(device), ids.to(device))
             expected = evaluate(layer, PlainLayout(), sample, batch)
             self._trials.append((batch._replace(topk_ids=experts[batch.topk_ids]), expected))
 

@@ -24,6 +24,10 @@ class PlanTable:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self._backend = backend
         self._entries: list[tuple[Entry, Plan]] = []
+        if backend.layer.batch_invariant:  # only the defaults are chosen to round alike
+            if settings.plans_path:
+                logger.warning("mxfp4_moe: batch invariance leaves %s unused", settings.plans_path)
+            return
         if settings.plans_path:
             self._entries += self._usable(settings.plans_content, settings.plans_path)
             if not self._entries:

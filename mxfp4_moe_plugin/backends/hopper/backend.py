@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from mxfp4_moe_plugin.backends.base import Backend, Plan
-from mxfp4_moe_plugin.backends.hopper import cache, defaults, nvrtc
+from mxfp4_moe_plugin.backends.hopper import cache, nvrtc
 from mxfp4_moe_plugin.backends.hopper.arguments import make_call, normalized
+from mxfp4_moe_plugin.backends.hopper.defaults import Defaults
 from mxfp4_moe_plugin.backends.hopper.direct import DirectPlan
 from mxfp4_moe_plugin.backends.hopper.driver import Module
 from mxfp4_moe_plugin.backends.hopper.plan import HopperPlan, Launcher
@@ -36,6 +37,7 @@ class HopperBackend(Backend):
         self._cache_folder = settings.cache_dir or cache.default_folder()
         self.layout: HopperLayout = HopperLayout(layer.precision)
         self._packed_sizes = self.layout.packed_sizes(layer.shape)
+        self._defaults = Defaults(layer)
         self._launchers: dict[Plan, Launcher] = {}
 
     @classmethod
@@ -66,10 +68,13 @@ class HopperBackend(Backend):
         return plan_type(precision=precision, **choices)
 
     def default_plans(self) -> Sequence[Plan]:
-        return defaults.all_plans(self.layer)
+        return self._defaults.all()
 
     def default_plan(self, tokens: int, top_k: int) -> Plan:
-        return defaults.choose(self.layer, tokens, top_k)
+        return self._defaults.choose(tokens, top_k)
+
+    def candidate_plans(self, tokens: int, top_k: int) -> Sequence[Plan]:
+        return self._defaults.candidates(tokens, top_k)
 
     def prepare(self, plans: Sequence[Plan]) -> None:
         own = [plan for plan in plans if isinstance(plan, HopperPlan)]

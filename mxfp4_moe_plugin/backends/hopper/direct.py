@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass
+from typing import ClassVar
 
 from mxfp4_moe_plugin.backends.hopper.arguments import Call
 from mxfp4_moe_plugin.backends.hopper.driver import Kernel, Module
@@ -15,10 +16,15 @@ MAX_PAIRS = 256  # as in csrc/direct/groups.cuh
 @dataclass(frozen=True, kw_only=True)
 class DirectPlan(HopperPlan):
     kernel = "direct"
-    allowed = {"gate_up_tiles": (1, 2, 4), "down_tiles": (1, 2)}  # noqa: RUF012
+    allowed: ClassVar = {"gate_up_tiles": (1, 2), "down_tiles": (1, 2)}
 
     gate_up_tiles: int  # of 16 weight rows, for a thread block at a time
     down_tiles: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.precision != "bf16":
+            raise ValueError(f"the direct kernel computes in bf16; use sorted for {self.precision}")
 
     def launcher(self, layer: Layer, module: Module) -> Launcher:
         return _DirectLauncher(self, layer, module)

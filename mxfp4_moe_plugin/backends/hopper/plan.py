@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -32,7 +32,6 @@ class HopperPlan(Plan, ABC):
     backend = "hopper"
     kernel: ClassVar[str]
     allowed: ClassVar[dict[str, Sequence[int]]]
-    x: tuple = ()
 
     def __post_init__(self) -> None:
         for name, values in self.allowed.items():
@@ -46,14 +45,10 @@ class HopperPlan(Plan, ABC):
 
     def source(self, layer: Layer) -> Source:
         constants = {name.upper(): getattr(self, name) for name in self.allowed}
-        constants |= {"X_" + k: v for k, v in (X | dict(self.x)).items() if k in X}
         return make_source(f"{self.kernel}.cu", layer, constants)
 
     @abstractmethod
     def launcher(self, layer: Layer, module: Module) -> Launcher: ...
-
-
-X = dict(BATCH=2, WAIT=1, DISCARD=1, LOOK=4, NOLOAD=0, NOGATHER=0, FENCE=1, QUARTER=1, ST=512, TRACE=0, NODEC=0, PRE=20, UP_WARPS=8, UP_BURST=7, UP_BLOCKS=3, DOWN_WARPS=9, DOWN_BURST=4, DOWN_BLOCKS=2)
 
 
 def allocate_scratch(size: int, device: torch.device) -> torch.Tensor:

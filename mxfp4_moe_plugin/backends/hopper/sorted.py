@@ -4,32 +4,41 @@ import ctypes
 import math
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import ClassVar
 
 from mxfp4_moe_plugin.backends.hopper.arguments import Call
 from mxfp4_moe_plugin.backends.hopper.driver import Kernel, Module
 from mxfp4_moe_plugin.backends.hopper.plan import HopperPlan, Launcher, allocate_scratch
+from mxfp4_moe_plugin.backends.hopper.source import MAX_BLOCK_ROWS
 from mxfp4_moe_plugin.layer import Layer
 from mxfp4_moe_plugin.layouts.hopper import BAND_ROWS, CHUNK_COLUMNS, round_up
 
 MAX_SCRATCH_BYTES = 3 << 29  # holds 8,192 tokens of DeepSeek-V3; larger calls are split
-_SORT_CLUSTER = 8
+_SORT_CLUSTER = 8  # as in csrc/sorted/sort.cuh
 _PAIRS_FOR_ONE_SORT_BLOCK = 2560
 
 
 @dataclass(frozen=True, kw_only=True)
 class SortedPlan(HopperPlan):
     kernel = "sorted"
-    allowed = {  # noqa: RUF012
-        "block_rows": range(8, 177, 8),
+    allowed: ClassVar = {
+        "block_rows": range(8, MAX_BLOCK_ROWS + 1, 8),
         "warp_tiles": (1, 2),
-        "step_lines": (1, 2, 4),
-        "down_bands": (2, 4, 8, 14),
+        "step_lines": (1, 2),
+        "down_bands": (2, 4, 8, 16),
     }
 
     block_rows: int  # the most token rows that share one pass over an expert's weights
     warp_tiles: int  # of 16 weight rows, for each warp: 1 gives four warpgroups and 2 gives two
     step_lines: int  # of 128 bytes of each token row, in a pipeline step
     down_bands: int  # in a stage-2 item
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.warp_tiles == 1 and self.block_rows > 80:
+            raise ValueError("block_rows above 80 need warp_tiles 2, to fit in registers")
+        if self.step_lines == 2 and self.block_rows > 128:
+            raise ValueError("block_rows above 128 need step_lines 1, to fit in shared memory")
 
     def launcher(self, layer: Layer, module: Module) -> Launcher:
         return _SortedLauncher(self, layer, module)
@@ -44,7 +53,8 @@ class _SortedLauncher(Launcher):
         self._combine_blocks = math.ceil(layer.shape.hidden / (8 * self._combine.threads))
 
     def max_tokens(self, top_k: int) -> int:
-        return max(1, MAX_SCRATCH_BYTES // (sum(self._scratch_sizes(1024, top_k)) // 1024 + 1))
+        bytes_per_token = math.ceil(sum(self._scratch_sizes(1024, top_k)) / 1024)
+        return MAX_SCRATCH_BYTES // bytes_per_token
 
     def launch(self, call: Call) -> None:
         sizes = self._scratch_sizes(call.tokens, call.top_k)

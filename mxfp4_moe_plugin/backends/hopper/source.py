@@ -8,6 +8,7 @@ from pathlib import Path
 from mxfp4_moe_plugin.activation import Activation
 from mxfp4_moe_plugin.layer import Layer
 
+MAX_BLOCK_ROWS = 160  # two tiles' sums then take 160 of a thread's registers
 _CSRC = Path(__file__).with_name("csrc")
 
 
@@ -27,20 +28,13 @@ def make_source(main: str, layer: Layer, plan_constants: Mapping[str, int]) -> S
         **_activation_constants(layer.activation),
         **plan_constants,
     }
-    lines = [
-        f"#define {k} {v}"
-        if k.startswith("X_")
-        else f"constexpr {type(v).__name__} {k} = {str(v).lower()};"
-        for k, v in constants.items()
-    ]
-    return Source(
-        main,
-        {
-            **_fixed_files(),
-            "constants.cuh": "\n".join(["#pragma once", *lines]),
-            "wgmma.cuh": "".join(_wgmma_overload(n, layer.precision) for n in range(8, 177, 8)),
-        },
+    declarations = "".join(
+        f"constexpr {type(value).__name__} {name} = {str(value).lower()};\n"
+        for name, value in constants.items()
     )
+    wgmma = "".join(_wgmma_overload(n, layer.precision) for n in range(8, MAX_BLOCK_ROWS + 1, 8))
+    generated = {"constants.cuh": f"#pragma once\n{declarations}", "wgmma.cuh": wgmma}
+    return Source(main, _fixed_files() | generated)
 
 
 def _activation_constants(activation: Activation) -> dict[str, float]:

@@ -10,7 +10,8 @@ from mxfp4_moe_plugin.layer import Batch, Layer, Shape, Weights
 from mxfp4_moe_plugin.settings import Settings
 
 GPU = torch.device("cuda:0")
-ROW_TOLERANCE = 0.008  # three roundings to bf16 give 0.003, and rows of 32 values scatter more
+# bf16: three roundings give 0.003, and rows of 32 values scatter more. FP8: see verify.py.
+ROW_TOLERANCES = {"bf16": 0.008, "fp8": 0.08}
 
 
 def random_weights(shape, seed=0):
@@ -43,7 +44,15 @@ def decode(codes, scales):
     return (1 - 2 * (nibbles >> 3)) * size * scale.repeat_interleave(32, -1)
 
 
-def exact(weights, batch, activation=None):
+def rounded(rows, precision):
+    if precision == "bf16":
+        return rows.bfloat16().double()
+    rows = rows.bfloat16().float()
+    inverse = rows.abs().amax(-1, keepdim=True).clamp_min(1e-30).reciprocal() * 448
+    return (rows * inverse).to(torch.float8_e4m3fn).double() / inverse
+
+
+def exact(weights, batch, activation=None, precision="bf16"):
     x, shares, ids, expert_map = batch[:4]
     local = dict(enumerate(range(len(weights.w13)) if expert_map is None else expert_map.tolist()))
     out = torch.zeros_like(x, dtype=torch.float64)
@@ -52,17 +61,19 @@ def exact(weights, batch, activation=None):
             continue
         w13, w13_scale, w2, w2_scale = (tensor[expert] for tensor in weights)
         tokens, slots = (ids == global_id).nonzero(as_tuple=True)
-        gate, up = (x[tokens].bfloat16().double() @ decode(w13, w13_scale).T).chunk(2, -1)
-        intermediate = activate(activation or Activation(), gate, up).bfloat16().double()
+        gate, up = (rounded(x[tokens], precision) @ decode(w13, w13_scale).T).chunk(2, -1)
+        intermediate = rounded(activate(activation or Activation(), gate, up), precision)
         down = intermediate @ decode(w2, w2_scale).T
         out.index_add_(0, tokens, down * shares[tokens, slots, None])
     return out
 
 
-def assert_rows_match(got, expected, label=""):
+def assert_rows_match(got, expected, label="", precision="bf16"):
     """A row that should be zero must be exactly zero."""
-    wrong = ~((got.double() - expected).norm(dim=-1) <= ROW_TOLERANCE * expected.norm(dim=-1))
-    assert not wrong.any(), f"{label}: wrong rows {wrong.nonzero().flatten().tolist()[:20]}"
+    errors, sizes = (got.double() - expected).norm(dim=-1), expected.norm(dim=-1)
+    wrong = ~(errors <= ROW_TOLERANCES[precision] * sizes)
+    rows = wrong.nonzero().flatten()[:8]
+    assert not len(rows), f"{label}: rows {rows.tolist()} are off by {(errors / sizes)[rows]}"
 
 
 @contextmanager
@@ -76,12 +87,11 @@ def poisoned():
 
 
 class Bench:
-    def __init__(self, shape: Shape, weights=None, activation=None, plans=None):
-        self.shape, self.activation = shape, activation or Activation()
+    def __init__(self, shape: Shape, precision, weights=None, **options):
+        self.layer = Layer(shape, shape.experts, GPU, precision, **options)
         self.weights = weights or random_weights(shape)
-        layer = Layer(shape, shape.experts, GPU, activation=self.activation)
-        self.backend = HopperBackend(layer, Settings.from_env())
-        self.plans = plans or self.backend.default_plans()
+        self.backend = HopperBackend(self.layer, Settings.from_env())
+        self.plans = self.backend.default_plans()
         self.backend.prepare(self.plans)
         with poisoned():
             self.packed = self.backend.layout.pack(self.weights)
@@ -96,6 +106,7 @@ class Bench:
         return [self.run(plan, batch) for plan in self.plans]
 
     def check(self, batch):
-        expected = exact(self.weights, batch, self.activation)
+        precision = self.layer.precision
+        expected = exact(self.weights, batch, self.layer.activation, precision)
         for plan, out in zip(self.plans, self.outputs(batch), strict=True):
-            assert_rows_match(out, expected, f"{plan}, {len(out)} tokens")
+            assert_rows_match(out, expected, f"{plan}, {len(out)} tokens", precision)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mxfp4_moe_plugin.layer import Shape
+from mxfp4_moe_plugin.layer import Batch, Shape
 from tests.backends.hopper.harness import GPU, Bench, random_batch
 
 pytestmark = pytest.mark.gpu
@@ -13,8 +13,8 @@ TOKENS = pytest.mark.parametrize("tokens", [1, 6, 70, 700])
 
 
 @pytest.fixture(scope="module")
-def bench():
-    return Bench(SHAPE)
+def bench(precision):
+    return Bench(SHAPE, precision)
 
 
 @TOKENS
@@ -66,6 +66,14 @@ def test_a_nan_stays_in_its_row(bench, tokens):
     for got, expected in zip(bench.outputs(batch), clean, strict=True):
         assert got[0].isnan().all()
         assert torch.equal(got[1:], expected[1:])
+
+
+@TOKENS
+def test_a_shared_expert_is_one_more_slot(bench, tokens):
+    batch = random_batch(SHAPE, tokens, 8)
+    batch.topk_ids[:, -1], batch.topk_weights[:, -1] = 31, 0.4
+    routed = Batch(batch.x, batch.topk_weights[:, :-1], batch.topk_ids[:, :-1], shared_weight=0.4)
+    assert all(map(torch.equal, bench.outputs(routed), bench.outputs(batch)))
 
 
 def test_zero_tokens(bench):

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from mxfp4_moe_plugin import Experts
-from mxfp4_moe_plugin.backends.hopper.backend import HopperBackend
 from mxfp4_moe_plugin.dispatch import Dispatcher
 from mxfp4_moe_plugin.layer import Layer, Shape
+from mxfp4_moe_plugin.layouts.hopper import HopperLayout
 from mxfp4_moe_plugin.settings import Settings
 from mxfp4_moe_plugin.verify import VerificationError
 from tests.backends.hopper.harness import (
@@ -73,9 +73,9 @@ def test_calls_do_not_sync():
 
 
 @pytest.mark.parametrize("tokens", [2, 100, 1000])
-def test_each_call_sees_the_output_of_the_one_before(tokens):
+def test_each_call_sees_the_output_of_the_one_before(tokens, precision):
     """Kernels start before their predecessors end, and reuse the same scratch."""
-    experts = Experts(*random_weights(SHAPE))
+    experts = Experts(*random_weights(SHAPE), precision=precision)
     x, shares, ids = random_batch(SHAPE, tokens, 4)[:3]
 
     def chain(between):
@@ -95,9 +95,9 @@ def test_each_call_sees_the_output_of_the_one_before(tokens):
 
 
 @pytest.mark.large
-def test_threads_and_streams_share_the_gpu():
+def test_threads_and_streams_share_the_gpu(precision):
     shape = Shape(33, 7168, 512)
-    experts, square = Experts(*random_weights(shape)), torch.ones(2048, 2048, device=GPU)
+    experts, square = Experts(*random_weights(shape), precision=precision), torch.eye(2048).to(GPU)
     batches = [random_batch(shape, tokens, 9) for tokens in (2, 64, 300, 1000)]
     expected = [experts(*batch[:3]) for batch in batches]
     torch.cuda.synchronize()
@@ -141,10 +141,8 @@ def test_the_arguments_can_be_freed():
 
 
 def test_start_up_catches_a_kernel_that_reads_another_layout(monkeypatch):
-    pack = HopperBackend.layout.pack
-    monkeypatch.setattr(
-        HopperBackend.layout, "pack", lambda w: tuple(t.flip(2) for t in pack(w)), raising=False
-    )
+    pack = HopperLayout.pack
+    monkeypatch.setattr(HopperLayout, "pack", lambda *given: [t.flip(1) for t in pack(*given)])
     with pytest.raises(VerificationError, match="differs from the reference"):
         Experts(*random_weights(SHAPE))
 

@@ -21,48 +21,46 @@ pytestmark = pytest.mark.gpu
     "shape",
     [
         Shape(1, 32, 32),
-        Shape(48, 96, 96),
-        Shape(5, 2880, 160),
-        Shape(7, 416, 384),
-        Shape(3, 1024, 640),
+        Shape(48, 2912, 160),
+        Shape(7, 416, 640),
     ],
     ids=str,
 )
-def test_ragged_sizes(shape):
-    bench = Bench(shape)
+def test_ragged_sizes(precision, shape):
+    bench = Bench(shape, precision)
     for tokens in (300, 1, 9, 33):
         bench.check(random_batch(shape, tokens, 3))
 
 
-def test_every_count_of_rows():
+def test_every_count_of_rows(precision):
     """Expert e gets e + 1 rows, which reaches each N and each way to cut an expert in two."""
-    shape = Shape(200, 256, 128)
+    shape = Shape(1024, 128, 384)
     ids = torch.arange(200, device=GPU).repeat_interleave(torch.arange(1, 201, device=GPU))
     ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].view(-1, 4)
-    Bench(shape).check(random_batch(shape, *ids.shape)._replace(topk_ids=ids))
+    Bench(shape, precision).check(random_batch(shape, *ids.shape)._replace(topk_ids=ids))
 
 
-def test_most_experts_and_slots():
-    shape = Shape(1024, 128, 64)
-    bench = Bench(shape)
+def test_most_experts_and_slots(precision):
+    shape = Shape(1024, 128, 384)
+    bench = Bench(shape, precision)
     for tokens in (1, 8, 200):
         bench.check(random_batch(shape, tokens, 32))
 
 
 @pytest.mark.large
-def test_deepseek_v3_across_batch_sizes():
+def test_deepseek_v3_across_batch_sizes(precision):
     shape = Shape(33, 7168, 512)
-    bench = Bench(shape)
-    for tokens in (1, 16, 128, 512):  # with no, some and all stage-1 items halved
+    bench = Bench(shape, precision)
+    for tokens in (1, 2, 16, 128, 512):  # with stage-1 items whole, halved and quartered
         bench.check(random_batch(shape, tokens, 9))
 
 
 @pytest.mark.large
-def test_weights_past_4_gib():
+def test_weights_past_4_gib(precision):
     shape = Shape(600, 7168, 2048)  # w2 alone has 4.4 GiB
     last = random_weights(Shape(1, 7168, 2048))
     # Only the last expert is real, and the plain tensors take no memory.
-    bench = Bench(shape, Weights(*(tensor.expand(600, -1, -1) for tensor in last)))
+    bench = Bench(shape, precision, Weights(*(tensor.expand(600, -1, -1) for tensor in last)))
     for tensor in bench.packed:
         tensor[:-1] = 0
     batch = random_batch(shape, 5, 2)
@@ -70,9 +68,9 @@ def test_weights_past_4_gib():
 
 
 @pytest.mark.large
-def test_activations_past_4_gib_in_bounded_scratch():
+def test_activations_past_4_gib_in_bounded_scratch(precision):
     shape, tokens = Shape(4, 7168, 32), 310_000
-    bench, batch = Bench(shape), random_batch(shape, tokens, 2)
+    bench, batch = Bench(shape, precision), random_batch(shape, tokens, 2)
     sample = slice(tokens - 1, None, 1), slice(0, tokens, 997)
     for plan in bench.plans:
         torch.cuda.reset_peak_memory_stats()
@@ -82,5 +80,6 @@ def test_activations_past_4_gib_in_bounded_scratch():
         assert scratch < MAX_SCRATCH_BYTES * 1.01
         assert out.isfinite().all()
         for rows in sample:
-            assert_rows_match(out[rows], exact(bench.weights, batch.rows(rows)), plan)
+            expected = exact(bench.weights, batch.rows(rows), precision=precision)
+            assert_rows_match(out[rows], expected, plan, precision)
         del out

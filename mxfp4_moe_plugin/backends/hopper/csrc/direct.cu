@@ -11,8 +11,8 @@ DEVICE constexpr int even_burst(int chunks, int limit) {
 
 // ---- Stage 1: a thread block takes GATE_UP_TILES tiles for one group, and its warps split K.
 
-constexpr int GATE_UP_WARPS = X_UP_WARPS;
-constexpr int GATE_UP_BURST = even_burst(ceil_div(GateUp::CHUNKS, GATE_UP_WARPS), X_UP_BURST);
+constexpr int GATE_UP_WARPS = 8;
+constexpr int GATE_UP_BURST = even_burst(ceil_div(GateUp::CHUNKS, GATE_UP_WARPS), 7);
 
 struct GateUpShared {
   RowBuffer<GATE_UP_BURST> rows[GATE_UP_WARPS];
@@ -21,7 +21,7 @@ struct GateUpShared {
 };
 
 USES_SHARED(gate_up, GateUpShared)
-extern "C" __global__ void __launch_bounds__(GATE_UP_WARPS * WARP, X_UP_BLOCKS)
+extern "C" __global__ void __launch_bounds__(GATE_UP_WARPS * WARP, GATE_UP_TILES == 1 ? 3 : 2)
     gate_up(const __grid_constant__ Call call, uint16_t* intermediate) {
   constexpr int GROUP_ITEMS = GateUp::BANDS * BAND_TILES / GATE_UP_TILES;
   GateUpShared& shared = dynamic_shared<GateUpShared>();
@@ -61,8 +61,8 @@ extern "C" __global__ void __launch_bounds__(GATE_UP_WARPS * WARP, X_UP_BLOCKS)
 
 // ---- Stage 2: a thread block takes DOWN_TILES tiles of the output, and its warps split the groups.
 
-constexpr int DOWN_WARPS = X_DOWN_WARPS;
-constexpr int DOWN_BURST = even_burst(Down::CHUNKS, X_DOWN_BURST);
+constexpr int DOWN_WARPS = 9;  // one each for a token's eight experts and a shared one
+constexpr int DOWN_BURST = even_burst(Down::CHUNKS, 4);
 constexpr int DOWN_COLUMNS = DOWN_TILES * TILE_ROWS;
 static_assert(HIDDEN % DOWN_COLUMNS == 0);
 
@@ -74,7 +74,7 @@ struct DownShared {
 };
 
 USES_SHARED(down, DownShared)
-extern "C" __global__ void __launch_bounds__(DOWN_WARPS * WARP, X_DOWN_BLOCKS)
+extern "C" __global__ void __launch_bounds__(DOWN_WARPS * WARP, 2)
     down(const __grid_constant__ Call call, const uint4* intermediate) {
   DownShared& shared = dynamic_shared<DownShared>();
   const int lane = lane_index(), warp = warp_index(), first_tile = blockIdx.x * DOWN_TILES;

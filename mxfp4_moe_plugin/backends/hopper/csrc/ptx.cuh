@@ -47,7 +47,7 @@ DEVICE void sync_warpgroup(int warpgroup) {
 // Makes ordinary writes to shared memory visible to wgmma and bulk copies.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// The same for another thread's writes, once a barrier has shown them to this one. Far cheaper.
+// The same for another thread's writes, once a barrier has shown them to this one. It costs nothing.
 DEVICE void acquire_for_async_proxy() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
@@ -291,11 +291,3 @@ DEVICE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
-
-#if X_TRACE
-extern "C" { __device__ long long trace[140][64][6]; }
-DEVICE long long now() { long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); return t; }
-#define MARK(i) if (threadIdx.x == 0) trace[135][i][0] = now();
-#else
-#define MARK(i)
-#endif

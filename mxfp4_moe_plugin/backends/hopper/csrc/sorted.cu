@@ -12,10 +12,10 @@ constexpr int CONSUMER_REGISTERS = 216, PRODUCER_REGISTERS = 72;
 // Memory would idle during the sort, so fetch some weights that are sure to be read into L2:
 // a share of those of the first token's experts.
 DEVICE void prefetch_weights(const Call& call) {
-  constexpr int SHARE = X_PRE * sizeof(Chunk);
+  constexpr int SHARE = 32 * sizeof(Chunk);
   const int expert = call.local_expert(blockIdx.x % call.top_k);
   const int skipped = blockIdx.x / call.top_k * SHARE;
-  if (SHARE && expert >= 0 && skipped + SHARE <= sizeof(GateUp))
+  if (expert >= 0 && skipped + SHARE <= sizeof(GateUp))
     bulk_prefetch(reinterpret_cast<const uint8_t*>(&call.w13[expert]) + skipped, SHARE);
 }
 
@@ -29,7 +29,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   __syncthreads();
   follow_previous_kernel();
 
-  if (blockIdx.x == 0) {MARK(3)}
   const int warp = warp_index();
   if (warp < CONSUMER_WARPS) {
     if constexpr (MOVES_REGISTERS) raise_registers<CONSUMER_REGISTERS>();

@@ -13,7 +13,6 @@ extern "C" __global__ void __launch_bounds__(COMBINE_THREADS) combine(Call call,
   const int own_row = lane < call.top_k ? scratch.row_of_pair[pair] : -1;
   float own_weight = own_row >= 0 ? call.weight(pair) : 0;
   follow_previous_kernel();
-  if (blockIdx.x + blockIdx.y == 0) {MARK(4)}
   if (FP8 && own_row >= 0) own_weight *= scratch.intermediate8.scales[own_row];
 
   float sums[PIECE_COLUMNS] = {};
@@ -38,11 +37,10 @@ extern "C" __global__ void __launch_bounds__(COMBINE_THREADS) combine(Call call,
   }
   if (piece < HIDDEN_PIECES) call.store_output(token, piece * PIECE_COLUMNS, sums);
 
-  if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1) {MARK(5)}
   // Nobody reads these lines again, so spare memory their write-back. Eight lanes share a line.
   __syncwarp();
   const int first_piece = piece & -LINE_PIECES;
-  for (int first = 0; X_DISCARD && first < call.top_k; first += LINE_PIECES) {
+  for (int first = 0; first < call.top_k; first += LINE_PIECES) {
     const int row = __shfl_sync(ALL_LANES, own_row, first + piece % LINE_PIECES);
     if (row >= 0 && first_piece < HIDDEN_PIECES)
       discard_line(scratch.partial.at(call.pairs(), row, first_piece + row % LINE_PIECES));

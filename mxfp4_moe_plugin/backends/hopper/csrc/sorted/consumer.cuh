@@ -16,17 +16,7 @@ class Consumer {
         warp(warp), warpgroup(warp / 4), own_band(warpgroup / BAND_WARPGROUPS) {}
 
   DEVICE void run() {
-#if X_TRACE
-    int n = 0;
-#endif
     for (Items items(pipeline); items.wait(); items.finish()) {
-#if X_TRACE
-      long long* rec = trace[blockIdx.x][n++ & 63];
-      const bool me = leads_warpgroup() && warpgroup == (items.current().idle_warpgroup == 0);
-      if (me) rec[0] = now(), rec[4] = clock64();
-      if (items.current().stage != QUANTIZE) pipeline.steps.wait_full(at);
-      if (me) rec[1] = now();
-#endif
       const Item& item = items.current();
       if (FP8 && uniform(item.stage) == QUANTIZE) quantize(item);
       for (int band = uniform(item.first_band); band < uniform(item.end_band); band += PASS_BANDS) {
@@ -35,10 +25,6 @@ class Consumer {
         else
           skip(uniform(item.chunks()));
       }
-#if X_TRACE
-      if (me) rec[2] = now(), rec[4] = clock64() - rec[4], rec[3] = item.stage * 1000000 + (item.end_band - item.first_band) * 1000 + item.rows;
-      __syncwarp();
-#endif
     }
     if (leads_warpgroup()) wait_until_bulk_stores_have_read();
   }

@@ -11,6 +11,7 @@ using Sums = float[WARP_TILES][N / 2];
 template <int N>
 class Multiplier {
   static constexpr int STEP_SLICES = STEP_CHUNKS * Format::SLICES;
+  static constexpr int BATCH = 2;  // fragments that are decoded together
 
   const Pipeline& pipeline;
   const int own_band, first_tile;
@@ -34,17 +35,16 @@ class Multiplier {
         encoded[chunk][i] = pipeline.weights[slot][own_band][chunk < chunks ? chunk : 0].read(tile(i));
   }
 
-  // Multiplies the step that was read. Each slice is decoded while the one before it runs.
+  // Multiplies the step that was read. Each batch is decoded while the one before it runs.
   DEVICE void start(int slot, int chunks) {
-    if (__builtin_expect(has_rare_scales() && !X_NOLOAD, 0)) {
+    if (__builtin_expect(has_rare_scales(), 0)) {
       multiply_any_scales(slot, chunks);
       // The warp must still join its warpgroup's wgmmas, so it brings zeros.
 #pragma unroll
       for (int i = 0; i < STEP_CHUNKS * WARP_TILES; i++) encoded[i / WARP_TILES][i % WARP_TILES] = {};
     }
-    if (X_FENCE) acquire_for_async_proxy();  // the tokens came by cp.async
+    acquire_for_async_proxy();  // the tokens came by cp.async
     const uint64_t tokens = swizzled_descriptor(pipeline.tokens[slot]);
-    constexpr int BATCH = X_BATCH;
     pin(sums);
 #pragma unroll
     for (int first = 0; first < STEP_SLICES * WARP_TILES; first += BATCH) {
@@ -52,7 +52,6 @@ class Multiplier {
 #pragma unroll
       for (int j = 0; j < BATCH; j++) {
         const int slice = (first + j) / WARP_TILES, i = (first + j) % WARP_TILES;
-        if (X_NODEC) { for (int q = 0; q < 4; q++) fragments[j][q] = word_of(encoded[slice / Format::SLICES][i].codes, q) & 0xB7B7B7B7; } else
         Format::decode(encoded[slice / Format::SLICES][i], slice % Format::SLICES, fragments[j]);
       }
       pin(fragments);
@@ -64,7 +63,7 @@ class Multiplier {
         wgmma(sums[i], fragments[j], tokens + line * BLOCK_ROWS * LINE_PIECES + piece);
       }
       wgmma_commit();
-      wgmma_wait<X_WAIT>();
+      wgmma_wait<1>();
     }
   }
 

@@ -4,7 +4,7 @@
 
 // The next item is claimed this many steps before the last of the current one is loaded: early
 // enough to hide the ticket's latency, and no earlier, since idle thread blocks cannot take it back.
-constexpr int CLAIM_AHEAD = ceil_div(X_LOOK, STEP_CHUNKS);
+constexpr int CLAIM_AHEAD = ceil_div(4, STEP_CHUNKS);
 
 // Runs in one thread.
 template <class Matrix>
@@ -23,9 +23,6 @@ DEVICE void load_weights(const Matrix* experts, Pipeline& pipeline, const Item i
       Barrier& full = pipeline.steps.full[at.slot];
       pipeline.steps.wait_empty(at);
       if (steps_until_claim-- == 0) pipeline.item_wanted.arrive();
-#if X_NOLOAD
-      full.arrive(); continue;
-#endif
       full.arrive_expecting(bands * bytes);
 #pragma unroll
       for (int i = 0; i < PASS_BANDS; i++)

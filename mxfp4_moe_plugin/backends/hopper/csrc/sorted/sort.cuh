@@ -62,14 +62,13 @@ DEVICE void sort_pairs(const Call& call, const Scratch& scratch) {
   counts[bin] = 0;
   __syncthreads();
   follow_previous_kernel();
-  if (blockIdx.x == 0) {MARK(0)}
+
   // Count this thread block's pairs, then add the others' counts.
   const Handful pairs(call);
   pairs.visit_all(call, [&](int, int expert) {
     if (expert >= 0) atomicAdd(&counts[bin_of(expert)], 1);
   });
   alone ? __syncthreads() : sync_cluster();
-  if (blockIdx.x == 0) {MARK(1)}
   int rows = counts[bin], rows_of_earlier_ranks = 0;
   if (!alone) {
     rows = 0;
@@ -100,7 +99,6 @@ DEVICE void sort_pairs(const Call& call, const Scratch& scratch) {
     scratch.row_of_pair[pair] = row;
     if (row >= 0) scratch.token_of_row[row] = pair / call.top_k;
   });
-  if (blockIdx.x == 0) {MARK(2)}
   if (!alone) wait_for_cluster();  // the others may still be reading this block's counts
 }
 
