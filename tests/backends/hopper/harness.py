@@ -87,11 +87,13 @@ def poisoned():
 
 
 class Bench:
-    def __init__(self, shape: Shape, precision, weights=None, **options):
+    """`few_plans` leaves out the two for large blocks, which take longest to compile."""
+
+    def __init__(self, shape: Shape, precision, weights=None, *, few_plans=False, **options):
         self.layer = Layer(shape, shape.experts, GPU, precision, **options)
         self.weights = weights or random_weights(shape)
         self.backend = HopperBackend(self.layer, Settings.from_env())
-        self.plans = self.backend.default_plans()
+        self.plans = self.backend.default_plans()[: -2 if few_plans else None]
         self.backend.prepare(self.plans)
         with poisoned():
             self.packed = self.backend.layout.pack(self.weights)

@@ -22,7 +22,8 @@ struct Fp8 {
     for (int lower = 0; lower < 2; lower++) {
       // The eight magnitudes as a table, which a byte permute looks four codes up in.
       const uint32_t below = distance(from, slice, lower);
-      const uint32_t small = 0x6C686000 - below * 0x08080800, large = 0x7C787470 - below * 0x08080808;
+      const uint32_t small = 0x6C686000 - below * 0x08080800,
+                     large = 0x7C787470 - below * 0x08080808;
       const uint32_t word = word_of(from.codes, 2 * slice + lower), sizes = word & 0x77777777;
       to[lower] = permute_bytes(small, large, sizes) | (word & 0x80808080);
       to[lower + 2] = permute_bytes(small, large, sizes >> 16) | (word << 4 & 0x80808080);
@@ -36,7 +37,8 @@ struct Fp8 {
 
    public:
     DEVICE AnySlice(const Encoded& from, int slice)
-        : factors{power_of_two(-distance(from, slice, 0)), power_of_two(-distance(from, slice, 1))} {
+        : factors{power_of_two(-distance(from, slice, 0)),
+                  power_of_two(-distance(from, slice, 1))} {
       decode({from.codes, 0}, slice, fragment);
     }
 
@@ -45,7 +47,8 @@ struct Fp8 {
 #pragma unroll
       for (int shift = 0; shift < 32; shift += 16) {  // Hopper's mma.sync has no FP8 of its own
         const auto widen = [&](uint32_t four) { return fp8_to_fp16(four >> shift); };
-        mma_fp16(products, {widen(fragment[0]), widen(fragment[1]), widen(fragment[2]), widen(fragment[3])},
+        mma_fp16(products,
+                 {widen(fragment[0]), widen(fragment[1]), widen(fragment[2]), widen(fragment[3])},
                  {widen(tokens.x), widen(tokens.y)});
       }
 #pragma unroll

@@ -21,7 +21,7 @@ struct GateUpShared {
 };
 
 USES_SHARED(gate_up, GateUpShared)
-extern "C" __global__ void __launch_bounds__(GATE_UP_WARPS * WARP, GATE_UP_TILES == 1 ? 3 : 2)
+extern "C" __global__ void __launch_bounds__(GATE_UP_WARPS* WARP, GATE_UP_TILES == 1 ? 3 : 2)
     gate_up(const __grid_constant__ Call call, uint16_t* intermediate) {
   constexpr int GROUP_ITEMS = GateUp::BANDS * BAND_TILES / GATE_UP_TILES;
   GateUpShared& shared = dynamic_shared<GateUpShared>();
@@ -34,12 +34,13 @@ extern "C" __global__ void __launch_bounds__(GATE_UP_WARPS * WARP, GATE_UP_TILES
     const Group group = shared.groups[item / GROUP_ITEMS];
     const int first_tile = item % GROUP_ITEMS * GATE_UP_TILES;
     float sums[GATE_UP_TILES][4] = {};
-    multiply<GATE_UP_WARPS>(call.w13[group.expert].bands[first_tile / BAND_TILES],
-                            first_tile % BAND_TILES, warp,
-                            Rows(group, call.x, HIDDEN_PIECES, call.top_k), shared.rows[warp], sums);
+    multiply<GATE_UP_WARPS>(
+        call.w13[group.expert].bands[first_tile / BAND_TILES], first_tile % BAND_TILES, warp,
+        Rows(group, call.x, HIDDEN_PIECES, call.top_k), shared.rows[warp], sums);
 #pragma unroll
     for (int tile = 0; tile < GATE_UP_TILES; tile++)
-      shared.sums[set][tile][warp][lane] = {sums[tile][0], sums[tile][1], sums[tile][2], sums[tile][3]};
+      shared.sums[set][tile][warp][lane] = {sums[tile][0], sums[tile][1], sums[tile][2],
+                                            sums[tile][3]};
     __syncthreads();
     if (warp >= GATE_UP_TILES) continue;
 
@@ -59,7 +60,8 @@ extern "C" __global__ void __launch_bounds__(GATE_UP_WARPS * WARP, GATE_UP_TILES
   }
 }
 
-// ---- Stage 2: a thread block takes DOWN_TILES tiles of the output, and its warps split the groups.
+// ---- Stage 2: a thread block takes DOWN_TILES tiles of the output, and its warps split the
+// groups.
 
 constexpr int DOWN_WARPS = 9;  // one each for a token's eight experts and a shared one
 constexpr int DOWN_BURST = even_burst(Down::CHUNKS, 4);
@@ -74,7 +76,7 @@ struct DownShared {
 };
 
 USES_SHARED(down, DownShared)
-extern "C" __global__ void __launch_bounds__(DOWN_WARPS * WARP, 2)
+extern "C" __global__ void __launch_bounds__(DOWN_WARPS* WARP, 2)
     down(const __grid_constant__ Call call, const uint4* intermediate) {
   DownShared& shared = dynamic_shared<DownShared>();
   const int lane = lane_index(), warp = warp_index(), first_tile = blockIdx.x * DOWN_TILES;
@@ -92,7 +94,8 @@ extern "C" __global__ void __launch_bounds__(DOWN_WARPS * WARP, 2)
 #pragma unroll
       for (int i = 0; i < 4; i++)
         if (const int member = lane % 4 * 2 + i % 2; member < group.size)
-          shared.results[group.pairs[member]][tile * TILE_ROWS + i / 2 * 8 + lane / 4] = sums[tile][i];
+          shared.results[group.pairs[member]][tile * TILE_ROWS + i / 2 * 8 + lane / 4] =
+              sums[tile][i];
   }
   __syncthreads();
 

@@ -3,8 +3,14 @@
 #include "decode_bf16.cuh"
 #include "decode_fp8.cuh"
 
-template <bool IS_FP8> struct FormatOf { using Type = Bf16; };
-template <> struct FormatOf<true> { using Type = Fp8; };
+template <bool IS_FP8>
+struct FormatOf {
+  using Type = Bf16;
+};
+template <>
+struct FormatOf<true> {
+  using Type = Fp8;
+};
 using Format = FormatOf<FP8>::Type;  // of the tensor cores' inputs
 
 constexpr uint32_t RARE_BITS = 0x80808080;
@@ -26,7 +32,7 @@ enum OutputType { BF16, FP16, FP32 };
 struct Call {
   const uint4* x;  // bf16 [tokens, HIDDEN]
   const float* topk_weights;
-  const int* topk_ids;  // two words each if 64-bit
+  const int* topk_ids;    // two words each if 64-bit
   const int* expert_map;  // or null
   const GateUp* w13;
   const Down* w2;
@@ -66,13 +72,15 @@ struct Call {
     }
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-      if (high_words[i] || uint32_t(pairs[i]) >= (expert_map ? global_experts : EXPERTS)) pairs[i] = -1;
+      if (high_words[i] || uint32_t(pairs[i]) >= (expert_map ? global_experts : EXPERTS))
+        pairs[i] = -1;
     if (expert_map) {
       int mapped[COUNT];
 #pragma unroll
       for (int i = 0; i < COUNT; i++) mapped[i] = expert_map[max(pairs[i], 0)];
 #pragma unroll
-      for (int i = 0; i < COUNT; i++) pairs[i] = pairs[i] >= 0 && uint32_t(mapped[i]) < EXPERTS ? mapped[i] : -1;
+      for (int i = 0; i < COUNT; i++)
+        pairs[i] = pairs[i] >= 0 && uint32_t(mapped[i]) < EXPERTS ? mapped[i] : -1;
     }
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
@@ -87,7 +95,9 @@ struct Call {
 
   template <int COUNT>
   DEVICE void store_output(int token, int column, const float (&values)[COUNT]) const {
-    struct alignas(2 * COUNT) Halves { uint32_t pairs[COUNT / 2]; } halves;
+    struct alignas(2 * COUNT) Halves {
+      uint32_t pairs[COUNT / 2];
+    } halves;
     const size_t index = size_t(token) * HIDDEN + column;
     if (output_type == FP32) {
 #pragma unroll

@@ -29,7 +29,10 @@ DEVICE T& dynamic_shared() {
 }
 
 // Tells the host how much dynamic shared memory to launch `kernel` with.
-#define USES_SHARED(kernel, type) extern "C" { __device__ int kernel##_shared_bytes = sizeof(type); }
+#define USES_SHARED(kernel, type)                      \
+  extern "C" {                                         \
+  __device__ int kernel##_shared_bytes = sizeof(type); \
+  }
 
 // ---- Ordering
 
@@ -47,10 +50,12 @@ DEVICE void sync_warpgroup(int warpgroup) {
 // Makes ordinary writes to shared memory visible to wgmma and bulk copies.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// The same for another thread's writes, once a barrier has shown them to this one. It costs nothing.
+// The same for another thread's writes, once a barrier has shown them to this one. It costs
+// nothing.
 DEVICE void acquire_for_async_proxy() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+  asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::
+                   : "memory");
 #else
   fence_async_proxy();
 #endif
@@ -78,21 +83,27 @@ struct Barrier {
   // One arrival for the warp. An `if` here would make ptxas treat the caller's loop as divergent.
   DEVICE void arrive_as_warp() {
     __syncwarp();
-    asm volatile("{.reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF;"
-                 " @chosen mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(shared_address(this)) : "memory");
+    asm volatile(
+        "{.reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF;"
+        " @chosen mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(shared_address(this))
+        : "memory");
   }
   DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-                 ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
   }
   // Arrives once this thread's `copy_piece`s have landed.
   DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
-                 ::"r"(shared_address(this)) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
   }
   DEVICE void wait(int parity) {
-    asm volatile("{.reg .pred done; retry: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
-                 " @!done bra retry;}" ::"r"(shared_address(this)), "r"(parity) : "memory");
+    asm volatile(
+        "{.reg .pred done; retry: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+        " @!done bra retry;}" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
   }
 };
 
@@ -109,15 +120,20 @@ DEVICE void sync_cluster() {
 }
 
 // The two halves of a barrier that orders no memory.
-DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
 DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 // Reads `variable` from the shared memory of the cluster's block `rank`.
 DEVICE int load_from_block(const int& variable, int rank) {
   int value;
-  asm volatile("{.reg .u32 remote; mapa.shared::cluster.u32 remote, %1, %2;"
-               " ld.shared::cluster.s32 %0, [remote];}"
-               : "=r"(value) : "r"(shared_address(&variable)), "r"(rank) : "memory");
+  asm volatile(
+      "{.reg .u32 remote; mapa.shared::cluster.u32 remote, %1, %2;"
+      " ld.shared::cluster.s32 %0, [remote];}"
+      : "=r"(value)
+      : "r"(shared_address(&variable)), "r"(rank)
+      : "memory");
   return value;
 }
 
@@ -128,12 +144,14 @@ constexpr int PIECE_COLUMNS = 8;
 
 // Writes zeros, and reads nothing, unless `exists`.
 DEVICE void copy_piece(uint32_t to, const void* from, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               ::"r"(to), "l"(from), "r"(exists ? PIECE_BYTES : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(exists ? PIECE_BYTES : 0)
+               : "memory");
 }
 
 DEVICE void copy_word(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
 }
 
 DEVICE void wait_for_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -146,10 +164,11 @@ DEVICE uint64_t evict_first_policy() {
 }
 
 DEVICE void bulk_load(void* to, const void* from, int bytes, Barrier& landed, uint64_t policy) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1], %2, [%3], %4;"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&landed)),
-               "l"(policy) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
+      : "memory");
 }
 
 DEVICE void bulk_prefetch(const void* from, int bytes) {
@@ -162,9 +181,11 @@ DEVICE void discard_line(const void* line) {
 }
 
 DEVICE void bulk_store(void* to, const void* from, int bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
-               " cp.async.bulk.commit_group;"
-               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+      " cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(shared_address(from)), "r"(bytes)
+      : "memory");
 }
 
 DEVICE void wait_until_bulk_stores_have_read() {
@@ -181,31 +202,35 @@ DEVICE void wait_until_bulk_stores_are_visible() {
 DEVICE uint2 load_two_matrices(uint32_t row) {
   uint2 to;
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-               : "=r"(to.x), "=r"(to.y) : "r"(row) : "memory");
+               : "=r"(to.x), "=r"(to.y)
+               : "r"(row)
+               : "memory");
   return to;
 }
 
 DEVICE void store_matrices_transposed(uint32_t row, const uint32_t (&from)[1]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};"
-               ::"r"(row), "r"(from[0]) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(row), "r"(from[0])
+               : "memory");
 }
 
 DEVICE void store_matrices_transposed(uint32_t row, const uint32_t (&from)[2]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
-               ::"r"(row), "r"(from[0]), "r"(from[1]) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row),
+               "r"(from[0]), "r"(from[1])
+               : "memory");
 }
 
 DEVICE void store_matrices_transposed(uint32_t row, const uint32_t (&from)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(row), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
 }
 
-#define DEFINE_MMA(name, shape_and_types)                                           \
-  DEVICE void name(float* sums, const uint32_t (&a)[4], uint2 b) {                  \
-    asm("mma.sync.aligned." shape_and_types                                         \
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y));          \
+#define DEFINE_MMA(name, shape_and_types)                                  \
+  DEVICE void name(float* sums, const uint32_t (&a)[4], uint2 b) {         \
+    asm("mma.sync.aligned." shape_and_types                                \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])       \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y)); \
   }
 DEFINE_MMA(mma_bf16, "m16n8k16.row.col.f32.bf16.bf16.f32")
 DEFINE_MMA(mma_fp16, "m16n8k16.row.col.f32.f16.f16.f32")
@@ -236,10 +261,14 @@ DEVICE void pin(T (&values)[SIZE]) {
 }
 
 template <int REGISTERS>
-DEVICE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+DEVICE void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
 
 template <int REGISTERS>
-DEVICE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+DEVICE void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
 
 // ---- Numbers
 
@@ -283,7 +312,9 @@ template <int HALF>
 DEVICE uint32_t scale_bf16(uint32_t pair, uint32_t factors) {
   uint32_t product;
   asm("{.reg .b16 h<2>; .reg .b32 both; mov.b32 {h0, h1}, %2; mov.b32 both, {h%3, h%3};"
-      " mul.rn.bf16x2 %0, %1, both;}" : "=r"(product) : "r"(pair), "r"(factors), "n"(HALF));
+      " mul.rn.bf16x2 %0, %1, both;}"
+      : "=r"(product)
+      : "r"(pair), "r"(factors), "n"(HALF));
   return product;
 }
 

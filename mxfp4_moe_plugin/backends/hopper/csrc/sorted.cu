@@ -9,8 +9,8 @@
 constexpr bool MOVES_REGISTERS = WARP_TILES == 2;
 constexpr int CONSUMER_REGISTERS = 216, PRODUCER_REGISTERS = 72;
 
-// Memory would idle during the sort, so fetch some weights that are sure to be read into L2:
-// a share of those of the first token's experts.
+// Memory would idle during the sort, so bring into L2 some weights that are sure to be read:
+// the start of those of the first token's experts.
 DEVICE void prefetch_weights(const Call& call) {
   constexpr int SHARE = 32 * sizeof(Chunk);
   const int expert = call.local_expert(blockIdx.x % call.top_k);
@@ -43,12 +43,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     for (Items items(pipeline); items.wait(); items.finish()) {
       const Item& item = items.current();
       if (lane_index() != 0) continue;
-      if (item.stage == GATE_UP) load_weights(call.w13, pipeline, item, at);
-      else if (item.stage == DOWN) load_weights(call.w2, pipeline, item, at);
-      else pipeline.item_wanted.arrive();
+      if (item.stage == GATE_UP)
+        load_weights(call.w13, pipeline, item, at);
+      else if (item.stage == DOWN)
+        load_weights(call.w2, pipeline, item, at);
+      else
+        pipeline.item_wanted.arrive();
     }
   } else {
     for (Items items(pipeline); items.wait(); items.finish())
-      if (items.current().stage != QUANTIZE) gather_tokens(call, scratch, pipeline, items.current(), at);
+      if (items.current().stage != QUANTIZE)
+        gather_tokens(call, scratch, pipeline, items.current(), at);
   }
 }

@@ -26,7 +26,8 @@ struct Chunk {
   template <int SLICES>
   DEVICE Encoded read_as_first(int tile, int slice) const {
     const uint32_t* words = &codes[tile][lane_index()].x + slice * (4 / SLICES);
-    return {{words[0], words[4 / SLICES - 1]}, scales[tile][lane_index() / 4] >> slice / (SLICES / 2) * 8};
+    return {{words[0], words[4 / SLICES - 1]},
+            scales[tile][lane_index() / 4] >> slice / (SLICES / 2) * 8};
   }
 };
 

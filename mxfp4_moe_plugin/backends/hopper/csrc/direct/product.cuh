@@ -12,11 +12,13 @@ struct Rows {
   const uint4* starts[2];  // null past the group's size
   int width;               // in pieces
 
-  DEVICE Rows(const Group& group, const uint4* matrix, int width, int pairs_per_row) : width(width) {
+  DEVICE Rows(const Group& group, const uint4* matrix, int width, int pairs_per_row)
+      : width(width) {
 #pragma unroll
     for (int i = 0; i < 2; i++) {
       const int member = 4 * i + lane_index() / LINE_PIECES;
-      starts[i] = member < group.size ? matrix + group.pairs[member] / pairs_per_row * width : nullptr;
+      starts[i] =
+          member < group.size ? matrix + group.pairs[member] / pairs_per_row * width : nullptr;
     }
   }
 
@@ -38,8 +40,10 @@ DEVICE void multiply_chunk(const Encoded& encoded, const uint2 (&tokens)[Bf16::S
   for (int slice = 0; slice < Bf16::SLICES; slice++) {
     Fragment fragment;
     Bf16::decode(encoded, slice, fragment);
-    if (rare) Bf16::AnySlice(encoded, slice).multiply(sums, tokens[slice]);
-    else mma_bf16(sums, fragment, tokens[slice]);
+    if (rare)
+      Bf16::AnySlice(encoded, slice).multiply(sums, tokens[slice]);
+    else
+      mma_bf16(sums, fragment, tokens[slice]);
   }
 }
 
@@ -68,7 +72,8 @@ DEVICE void multiply(const Band<CHUNKS>& band, int first_tile, int first_chunk, 
 
     uint32_t flags = 0;
 #pragma unroll
-    for (int i = 0; i < BURST * TILES; i++) flags |= Bf16::rare_flags(encoded[i / TILES][i % TILES].scales);
+    for (int i = 0; i < BURST * TILES; i++)
+      flags |= Bf16::rare_flags(encoded[i / TILES][i % TILES].scales);
     const bool rare = __any_sync(ALL_LANES, flags & RARE_BITS);
     wait_for_pieces();
     __syncwarp();
@@ -84,7 +89,8 @@ DEVICE void multiply(const Band<CHUNKS>& band, int first_tile, int first_chunk, 
           tokens[slice] = load_two_matrices(shared_address(&buffer[i][row][piece ^ row]));
         }
 #pragma unroll
-        for (int tile = 0; tile < TILES; tile++) multiply_chunk(encoded[i][tile], tokens, rare, sums[tile]);
+        for (int tile = 0; tile < TILES; tile++)
+          multiply_chunk(encoded[i][tile], tokens, rare, sums[tile]);
       }
     };
     rare ? multiply_burst(true) : multiply_burst(false);

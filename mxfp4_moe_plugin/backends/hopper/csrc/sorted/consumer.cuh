@@ -3,6 +3,11 @@
 #include "sorted/multiply.cuh"
 #include "sorted/quantize.cuh"
 
+// The Ns that have code. Far below BLOCK_ROWS they go in steps of 16, to shorten compilation.
+constexpr int COARSE_NS = BLOCK_ROWS > 64 ? (BLOCK_ROWS - 48) / 16 : 0;
+constexpr int NS = BLOCK_ROWS / 8 - COARSE_NS;
+DEVICE constexpr int nth_n(int n) { return n <= COARSE_NS ? 16 * n : 8 * (n + COARSE_NS); }
+
 class Consumer {
   const Call& call;
   const Scratch& scratch;
@@ -12,8 +17,12 @@ class Consumer {
 
  public:
   DEVICE Consumer(const Call& call, const Scratch& scratch, Pipeline& pipeline, int warp)
-      : call(call), scratch(scratch), pipeline(pipeline),
-        warp(warp), warpgroup(warp / 4), own_band(warpgroup / BAND_WARPGROUPS) {}
+      : call(call),
+        scratch(scratch),
+        pipeline(pipeline),
+        warp(warp),
+        warpgroup(warp / 4),
+        own_band(warpgroup / BAND_WARPGROUPS) {}
 
   DEVICE void run() {
     for (Items items(pipeline); items.wait(); items.finish()) {
@@ -21,7 +30,7 @@ class Consumer {
       if (FP8 && uniform(item.stage) == QUANTIZE) quantize(item);
       for (int band = uniform(item.first_band); band < uniform(item.end_band); band += PASS_BANDS) {
         if (uniform(band + own_band < item.end_band && warpgroup != item.idle_warpgroup))
-          run_narrowest<1, BLOCK_ROWS / 8>(uniform(ceil_div(item.rows, 8)), item, band + own_band);
+          run_narrowest<1, NS>(uniform(item.rows), item, band + own_band);
         else
           skip(uniform(item.chunks()));
       }
@@ -38,7 +47,8 @@ class Consumer {
     const int rows = uniform(item.rows);
     wait_for_progress(block, block.rows * GATE_UP_PARTS);
     for (int first = warp * WARP_ROWS; first < rows; first += CONSUMER_WARPS * WARP_ROWS)
-      quantize_intermediate(call, scratch, item.first_row + min(first + lane_index() / LANES, rows - 1));
+      quantize_intermediate(call, scratch,
+                            item.first_row + min(first + lane_index() / LANES, rows - 1));
     __syncwarp();
     if (lane_index() == 0) add_release(&block.progress, rows);
   }
@@ -53,13 +63,13 @@ class Consumer {
 
   // N is a constant of the instruction, so bisect to the code for this block's size.
   template <int LOW, int HIGH>
-  DEVICE void run_narrowest(int groups_of_8, const Item& item, int band) {
+  DEVICE void run_narrowest(int rows, const Item& item, int band) {
     if constexpr (LOW == HIGH) {
-      run_pass<8 * LOW>(item, band);
-    } else if (constexpr int MIDDLE = (LOW + HIGH) / 2; groups_of_8 <= MIDDLE) {
-      run_narrowest<LOW, MIDDLE>(groups_of_8, item, band);
+      run_pass<nth_n(LOW)>(item, band);
+    } else if (constexpr int MIDDLE = (LOW + HIGH) / 2; rows <= nth_n(MIDDLE)) {
+      run_narrowest<LOW, MIDDLE>(rows, item, band);
     } else {
-      run_narrowest<MIDDLE + 1, HIGH>(groups_of_8, item, band);
+      run_narrowest<MIDDLE + 1, HIGH>(rows, item, band);
     }
   }
 
@@ -88,7 +98,8 @@ class Consumer {
       multiplier.apply_scales(running.slot, chunks_left + STEP_CHUNKS, is_gate_up);
       pipeline.steps.release(running);
     }
-    is_gate_up ? store_gate_up<N>(item, band, multiplier.sums) : store_down<N>(item, band, multiplier.sums);
+    is_gate_up ? store_gate_up<N>(item, band, multiplier.sums)
+               : store_down<N>(item, band, multiplier.sums);
   }
 
   template <int N>
@@ -119,7 +130,8 @@ class Consumer {
     const int row = lane_index() % 8, matrix = lane_index() / 8 % MATRICES;
     const int piece = (matrix / TILE_PIECES * 4 + warp % 4) * TILE_PIECES + matrix % TILE_PIECES;
     uint4* staging = pipeline.staging[warpgroup][0];
-    const uint32_t to = shared_address(staging + row * PIECES + slabs.swizzle(item.first_row + row, piece));
+    const uint32_t to =
+        shared_address(staging + row * PIECES + slabs.swizzle(item.first_row + row, piece));
 
     if (leads_warpgroup()) wait_until_bulk_stores_have_read();
     sync_warpgroup(warpgroup);
@@ -127,7 +139,8 @@ class Consumer {
     for (int group = 0; group < N / 8; group++) {
       uint32_t matrices[MATRICES];
 #pragma unroll
-      for (int i = 0; i < MATRICES; i++) matrices[i] = result(i / TILE_PIECES, group, i % TILE_PIECES);
+      for (int i = 0; i < MATRICES; i++)
+        matrices[i] = result(i / TILE_PIECES, group, i % TILE_PIECES);
       store_matrices_transposed(to + group * 8 * PIECES * PIECE_BYTES, matrices);
     }
     fence_async_proxy();

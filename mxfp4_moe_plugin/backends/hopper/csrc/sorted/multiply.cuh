@@ -32,16 +32,19 @@ class Multiplier {
 #pragma unroll
       for (int i = 0; i < WARP_TILES; i++)
         // A missing chunk meets tokens that are zero, so any finite weights will do.
-        encoded[chunk][i] = pipeline.weights[slot][own_band][chunk < chunks ? chunk : 0].read(tile(i));
+        encoded[chunk][i] =
+            pipeline.weights[slot][own_band][chunk < chunks ? chunk : 0].read(tile(i));
   }
 
   // Multiplies the step that was read. Each batch is decoded while the one before it runs.
   DEVICE void start(int slot, int chunks) {
-    if (__builtin_expect(has_rare_scales(), 0)) {
-      multiply_any_scales(slot, chunks);
+#pragma unroll
+    for (int i = 0; i < WARP_TILES; i++) {
+      if (__builtin_expect(!has_rare_scales(i), 1)) continue;
+      multiply_any_scales(i, slot, chunks);
       // The warp must still join its warpgroup's wgmmas, so it brings zeros.
 #pragma unroll
-      for (int i = 0; i < STEP_CHUNKS * WARP_TILES; i++) encoded[i / WARP_TILES][i % WARP_TILES] = {};
+      for (auto& chunk : encoded) chunk[i] = {};
     }
     acquire_for_async_proxy();  // the tokens came by cp.async
     const uint64_t tokens = swizzled_descriptor(pipeline.tokens[slot]);
@@ -93,29 +96,28 @@ class Multiplier {
   }
 
  private:
-  DEVICE bool has_rare_scales() const {
+  DEVICE bool has_rare_scales(int index) const {
     uint32_t flags = 0;
 #pragma unroll
-    for (int i = 0; i < STEP_CHUNKS * WARP_TILES; i++)
-      flags |= Format::rare_flags(encoded[i / WARP_TILES][i % WARP_TILES].scales);
+    for (const auto& chunk : encoded) flags |= Format::rare_flags(chunk[index].scales);
     return __any_sync(ALL_LANES, flags & RARE_BITS);
   }
 
   // mma.sync needs only this warp, and lays its sums out as wgmma does.
-  DEVICE void multiply_any_scales(int slot, int chunks) {
+  DEVICE void multiply_any_scales(int index, int slot, int chunks) {
     const int row = lane_index() % 8;
 #pragma unroll 1
     for (int slice = 0; slice < chunks * Format::SLICES; slice++) {
       const Chunk& chunk = pipeline.weights[slot][own_band][slice / Format::SLICES];
+      const Format::AnySlice weights(
+          chunk.read_as_first<Format::SLICES>(tile(index), slice % Format::SLICES), 0);
       const int piece = slice % LINE_SLICES * SLICE_PIECES + lane_index() / 8 % SLICE_PIECES;
-      const uint32_t tokens = shared_address(&pipeline.tokens[slot][slice / LINE_SLICES][row][piece ^ row]);
+      const uint32_t tokens =
+          shared_address(&pipeline.tokens[slot][slice / LINE_SLICES][row][piece ^ row]);
 #pragma unroll
-      for (int i = 0; i < WARP_TILES; i++) {
-        const Format::AnySlice weights(chunk.read_as_first<Format::SLICES>(tile(i), slice % Format::SLICES), 0);
-#pragma unroll
-        for (int group = 0; group < N / 8; group++)
-          weights.multiply(&sums[i][4 * group], load_two_matrices(tokens + group * 8 * LINE_BYTES));
-      }
+      for (int group = 0; group < N / 8; group++)
+        weights.multiply(&sums[index][4 * group],
+                         load_two_matrices(tokens + group * 8 * LINE_BYTES));
     }
   }
 };

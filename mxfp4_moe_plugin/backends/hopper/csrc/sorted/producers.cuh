@@ -2,8 +2,8 @@
 #pragma once
 #include "sorted/pipeline.cuh"
 
-// The next item is claimed this many steps before the last of the current one is loaded: early
-// enough to hide the ticket's latency, and no earlier, since idle thread blocks cannot take it back.
+// The next item is claimed this many steps before the current one is all loaded: early enough to
+// hide the ticket's latency, and no earlier, since idle thread blocks cannot take it back.
 constexpr int CLAIM_AHEAD = ceil_div(4, STEP_CHUNKS);
 
 // Runs in one thread.
@@ -42,7 +42,8 @@ struct TokenSource {
     width = (is_x ? HIDDEN_PIECES : INTERMEDIATE_PIECES) / LINE_CHUNKS;
     row_stride = width, line_stride = LINE_PIECES;
     if (FP8) {
-      start = reinterpret_cast<uint4*>(is_x ? scratch.x8.values : scratch.intermediate8.values) + piece;
+      start =
+          reinterpret_cast<uint4*>(is_x ? scratch.x8.values : scratch.intermediate8.values) + piece;
     } else if (is_x) {
       start = call.x + piece;
     } else {
@@ -58,7 +59,8 @@ struct TokenSource {
 DEVICE void gather_tokens(const Call& call, const Scratch& scratch, Pipeline& pipeline,
                           const Item& item, Cursor<DEPTH>& at) {
   constexpr int OWN_ROWS = BLOCK_ROWS / 8;
-  constexpr bool WHOLE_STEPS = HIDDEN % (STEP_CHUNKS * CHUNK_COLUMNS) == 0 && Down::CHUNKS % STEP_CHUNKS == 0;
+  constexpr bool WHOLE_STEPS =
+      HIDDEN % (STEP_CHUNKS * CHUNK_COLUMNS) == 0 && Down::CHUNKS % STEP_CHUNKS == 0;
   const int thread = threadIdx.x - FIRST_GATHERER_WARP * WARP;
   const int piece = thread % LINE_PIECES, row = thread / LINE_PIECES;
   const int rows = uniform(item.rows), own_rows = ceil_div(rows - row, 8);
@@ -73,11 +75,15 @@ DEVICE void gather_tokens(const Call& call, const Scratch& scratch, Pipeline& pi
   // Working addresses out in the loop would reuse those registers and wait for each copy in turn.
   const uint4* from[OWN_ROWS];
 #pragma unroll
-  for (int i = 0; i < OWN_ROWS; i++) from[i] = source.start + source_row(8 * i + row) * source.row_stride;
+  for (int i = 0; i < OWN_ROWS; i++)
+    from[i] = source.start + source_row(8 * i + row) * source.row_stride;
   int scaled_tokens[ceil_div(BLOCK_ROWS, GATHERERS)];
 #pragma unroll
-  for (int i = 0; FP8 && i * GATHERERS < BLOCK_ROWS; i++) scaled_tokens[i] = source_row(i * GATHERERS + thread);
-  if (!is_x) wait_for_progress(scratch.blocks[item.block], rows * (GATE_UP_PARTS + (FP8 ? CONSUMER_WARPS : 0)));
+  for (int i = 0; FP8 && i * GATHERERS < BLOCK_ROWS; i++)
+    scaled_tokens[i] = source_row(i * GATHERERS + thread);
+  if (!is_x)
+    wait_for_progress(scratch.blocks[item.block],
+                      rows * (GATE_UP_PARTS + (FP8 ? CONSUMER_WARPS : 0)));
 
   const int lines = ceil_div(source.width, STEP_LINES * LINE_PIECES) * STEP_LINES;
   for (int bands = uniform(item.end_band - item.first_band); bands > 0; bands -= PASS_BANDS) {
@@ -85,7 +91,8 @@ DEVICE void gather_tokens(const Call& call, const Scratch& scratch, Pipeline& pi
     for (int line = 0; line < lines; line++) {
       const int line_in_step = line % STEP_LINES;
       const uint32_t to = shared_address(&pipeline.tokens[at.slot][line_in_step][row][piece ^ row]);
-      const bool exists = WHOLE_STEPS || line * LINE_PIECES + piece < source.width, is_last = line == lines - 1;
+      const bool exists = WHOLE_STEPS || line * LINE_PIECES + piece < source.width;
+      const bool is_last = line == lines - 1;
       if (line_in_step == 0) pipeline.steps.wait_empty(at);
 #pragma unroll
       for (int i = 0; i < OWN_ROWS; i++)
@@ -94,9 +101,13 @@ DEVICE void gather_tokens(const Call& call, const Scratch& scratch, Pipeline& pi
 #pragma unroll
         for (int i = 0; i * GATHERERS < BLOCK_ROWS; i++)
           if (i * GATHERERS + thread < rows)
-            copy_word(&pipeline.token_scales[at.slot][i * GATHERERS + thread], &scratch.x8.scales[scaled_tokens[i]]);
+            copy_word(&pipeline.token_scales[at.slot][i * GATHERERS + thread],
+                      &scratch.x8.scales[scaled_tokens[i]]);
       }
-      if (line_in_step == STEP_LINES - 1) pipeline.steps.full[at.slot].arrive_after_copies(), at.advance();
+      if (line_in_step == STEP_LINES - 1) {
+        pipeline.steps.full[at.slot].arrive_after_copies();
+        at.advance();
+      }
 
       const int step = (is_last ? -line : 1) * source.line_stride;
 #pragma unroll

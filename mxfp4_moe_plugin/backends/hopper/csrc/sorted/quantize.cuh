@@ -19,7 +19,8 @@ DEVICE void quantize_row(const Quantized& to, int row, Load load, Maximum larges
 #pragma unroll
     for (int i = 0; i < SIZE; i++) held[i] = load(min(piece(loaded, i), PIECES - 1));
 #pragma unroll
-    for (int i = 0; i < 4 * SIZE; i++) tops = __vmaxu2(tops, word_of(held[i / 4], i % 4) & 0x7FFF7FFF);
+    for (int i = 0; i < 4 * SIZE; i++)
+      tops = __vmaxu2(tops, word_of(held[i / 4], i % 4) & 0x7FFF7FFF);
   }
   const uint32_t top = largest_of_all(max(tops << 16, tops & 0xFFFF0000));
   const float clamped = __uint_as_float(max(top, __float_as_uint(SMALLEST_TOP)));
@@ -39,7 +40,8 @@ DEVICE void quantize_row(const Quantized& to, int row, Load load, Maximum larges
         pairs[word] = pack_fp8(values.x * inverse, values.y * inverse);
       }
       if (piece(loaded, i) < PIECES)
-        to.values[row * PIECES + piece(loaded, i)] = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+        to.values[row * PIECES + piece(loaded, i)] = {pairs[0] | pairs[1] << 16,
+                                                      pairs[2] | pairs[3] << 16};
     }
   }
 }

@@ -30,7 +30,8 @@ class Tickets {
   DEVICE Item operator[](int ticket) const {
     if (ticket < whole_items) return gate_up(ticket);
     ticket -= whole_items;
-    if (ticket < part_tickets) return part_of(gate_up(whole_items + ticket / parts), ticket % parts);
+    if (ticket < part_tickets)
+      return part_of(gate_up(whole_items + ticket / parts), ticket % parts);
     ticket -= part_tickets;
 
     if constexpr (FP8) {
@@ -71,7 +72,8 @@ class Tickets {
 
   DEVICE Item down(int index) const {
     const int band = index % DOWN_ITEMS * DOWN_BANDS;
-    return item_of(DOWN, nth_to_finish(index / DOWN_ITEMS), band, min(band + DOWN_BANDS, Down::BANDS));
+    return item_of(DOWN, nth_to_finish(index / DOWN_ITEMS), band,
+                   min(band + DOWN_BANDS, Down::BANDS));
   }
 
   // A half is one band. A quarter is one warpgroup's share of it, or else half of its rows.

@@ -4,7 +4,6 @@
 #include "sorted/quantize.cuh"
 
 constexpr int SORT_THREADS = EXPERTS > 512 ? 1024 : 512;  // at least one for each expert
-
 constexpr int SORT_CLUSTER = 8;  // or 1, as sorted.py launches it
 
 // Last expert first: a fused shared expert is the last and the longest job, and should start early.
@@ -41,7 +40,8 @@ class Handful {
   }
 
  public:
-  DEVICE explicit Handful(const Call& call) : Handful(call, blockIdx.x * SORT_THREADS + threadIdx.x) {}
+  DEVICE explicit Handful(const Call& call)
+      : Handful(call, blockIdx.x * SORT_THREADS + threadIdx.x) {}
 
   // Calls `visit(pair, expert)` for these pairs, and then loads the thread's others, if any.
   template <class Visit>
