@@ -99,9 +99,9 @@ def _model_geometries(model: str | None, tp: int | None, ep: int | None) -> list
             "so give only --ep, as the server's tensor-parallel times its data-parallel size"
         )
 
-    from mxfp4_moe_plugin.tuning.models import model_geometry
+    from mxfp4_moe_plugin.tuning.models import model_geometries
 
-    return [model_geometry(model, tp=tp, ep=ep)]
+    return model_geometries(model, tp=tp, ep=ep)
 
 
 def _checked_output(output: Path) -> Path:

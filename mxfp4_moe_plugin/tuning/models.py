@@ -15,16 +15,38 @@ _KEYS = {
     "intermediate": ("moe_intermediate_size", "intermediate_size"),
     "top_k": ("num_experts_per_tok", "num_experts_per_token", "experts_per_token"),
 }
+# vLLM builds these from `DeepseekV2MoE`, whose shared expert the plugin can serve as a routed one.
+_FUSING_ARCHITECTURES = (
+    "DeepseekForCausalLM",
+    "DeepseekV2ForCausalLM",
+    "DeepseekV3ForCausalLM",
+    "DeepseekV32ForCausalLM",
+    "GlmMoeDsaForCausalLM",
+    "KimiK25ForConditionalGeneration",
+    "KimiVLForConditionalGeneration",
+    "MiniCPM5MoEForCausalLM",
+)
 _GIVE_SIZES = "give --experts, --hidden, --intermediate and --top-k instead"
 
 
-def model_geometry(model: str, *, tp: int = 1, ep: int = 1) -> Geometry:
-    """The routed experts of `model`, a folder, a config file or a hub name, on one rank."""
+def model_geometries(model: str, *, tp: int = 1, ep: int = 1) -> list[Geometry]:
+    """The layers that one rank may run for `model`: a folder, a config file or a hub name."""
     path = _find_config(model)
-    config = _read_config(path)
+    whole = _read_config(path)
+    config = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
     experts, hidden, intermediate, top_k = (_size(config, keys, path) for keys in _KEYS.values())
     name = f"{model} ep{ep}" if ep > 1 else f"{model} tp{tp}"
-    return Geometry(name, experts, hidden, padded_share(intermediate, tp), top_k, ranks=ep)
+    share = padded_share(intermediate, tp)
+    routed = Geometry(name, experts, hidden, share, top_k, ranks=ep)
+    if ep > 1 or config.get("n_shared_experts") != 1 or not _can_fuse(whole):
+        return [routed]
+    # Whether it is fused also depends on the checkpoint's exclusions and the server's flags.
+    return [routed, Geometry(f"{name} fused", experts + 1, hidden, share, top_k + 1, shared=1)]
+
+
+def _can_fuse(config: dict[str, Any]) -> bool:
+    names = config.get("architectures")
+    return isinstance(names, list) and any(name in _FUSING_ARCHITECTURES for name in names)
 
 
 def _find_config(model: str) -> Path:
@@ -49,7 +71,6 @@ def _download_config(name: str) -> Path:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    """The language model's part of the config."""
     try:
         with path.open("rb") as file:
             config = json.loads(file.read(1 << 26))  # bounded: it may be a file of weights
@@ -62,8 +83,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid JSON ({error}); give a config.json") from None
     if not isinstance(config, dict):
         raise ValueError(f"{path} is not a model's config: it holds no object; {_GIVE_SIZES}")
-    text_config = config.get("text_config")
-    return text_config if isinstance(text_config, dict) else config
+    return config
 
 
 def _size(config: dict[str, Any], keys: tuple[str, ...], path: Path) -> int:

@@ -92,6 +92,23 @@ def test_a_model_in_two_precisions_joins_the_entries_already_there(tune, output,
     assert capsys.readouterr().out.count("[red]model ep2") == 2
 
 
+def test_a_model_is_tuned_with_and_without_its_shared_expert(tune, output):
+    config = {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "n_routed_experts": 4,
+        "n_shared_experts": 1,
+        "hidden_size": 128,
+        "moe_intermediate_size": 128,
+        "num_experts_per_tok": 2,
+    }
+    output.with_name("config.json").write_text(json.dumps(config))
+
+    assert tune(". --tp 2") == 0
+    for experts, top_k in ((4, 2), (5, 3)):
+        layer = {"experts": experts, "global_experts": experts, "intermediate": 64}
+        assert ranges(output, top_k=top_k, **layer) == BEST
+
+
 @pytest.mark.parametrize(
     ("name", "reason"),
     [

@@ -4,7 +4,7 @@ from dataclasses import astuple
 import huggingface_hub
 import pytest
 
-from mxfp4_moe_plugin.tuning.models import model_geometry
+from mxfp4_moe_plugin.tuning.models import model_geometries
 
 DEEPSEEK = {
     "n_routed_experts": 256,
@@ -12,6 +12,11 @@ DEEPSEEK = {
     "intermediate_size": 18432,
     "moe_intermediate_size": 2048,
     "num_experts_per_tok": 8,
+}
+FUSING = DEEPSEEK | {"architectures": ["DeepseekV3ForCausalLM"], "n_shared_experts": 1}
+KIMI_K25 = {
+    "architectures": ["KimiK25ForConditionalGeneration"],
+    "text_config": DEEPSEEK | {"n_shared_experts": 1},
 }
 KIMI_K3 = {
     "text_config": {
@@ -49,7 +54,8 @@ def hub(monkeypatch, path):
 
 
 def sizes(model, **ranks):
-    return astuple(model_geometry(str(model), **ranks))[1:5]
+    (geometry,) = model_geometries(str(model), **ranks)
+    return astuple(geometry)[1:5]
 
 
 @pytest.mark.parametrize(
@@ -66,8 +72,32 @@ def test_each_family_at_tp8(path, config, expected):
 
 
 def test_expert_parallel_ranks_hold_whole_experts(path):
-    geometry = model_geometry(str(path), ep=8)
+    (geometry,) = model_geometries(str(path), ep=8)
     assert (geometry.local_experts, geometry.experts, geometry.intermediate) == (32, 256, 2048)
+
+
+@pytest.mark.parametrize("config", [FUSING, KIMI_K25])
+def test_a_shared_expert_that_may_be_fused_gives_both_shapes(path, config):
+    path.write_text(json.dumps(config))
+    assert [astuple(each) for each in model_geometries("org/model", tp=8)] == [
+        ("org/model tp8", 256, 7168, 256, 8, 0, 1),
+        ("org/model tp8 fused", 257, 7168, 256, 9, 1, 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "ep"),
+    [
+        ({}, 8),
+        ({"n_shared_experts": 2}, 1),
+        ({"n_shared_experts": None}, 1),
+        ({"architectures": ["Glm4MoeForCausalLM"]}, 1),
+        ({"architectures": None}, 1),
+    ],
+)
+def test_a_shared_expert_that_is_never_fused_gives_one(path, change, ep):
+    path.write_text(json.dumps(FUSING | change))
+    assert sizes(path, ep=ep) == (256, 7168, 2048, 8)
 
 
 def test_a_file_a_folder_and_a_hub_name(path):
