@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-BACKENDS = ("auto", "hopper", "aiter", "triton", "reference")
+BACKENDS = ("auto", "hopper", "reference")
 
 
 @dataclass(frozen=True)

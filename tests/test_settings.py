@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from mxfp4_moe_plugin.settings import Settings, cpu_trial_requested, resolve_precision
+from mxfp4_moe_plugin import backends
+from mxfp4_moe_plugin.settings import BACKENDS, Settings, cpu_trial_requested, resolve_precision
 
 
 def test_empty_variables_mean_the_defaults(monkeypatch):
@@ -15,6 +16,10 @@ def test_empty_variables_mean_the_defaults(monkeypatch):
 
 def test_auto_precision_is_bf16_and_a_name_is_itself():
     assert [resolve_precision(name) for name in ("auto", "fp8")] == ["bf16", "fp8"]
+
+
+def test_only_backends_that_exist_are_offered():
+    assert set(BACKENDS) == {"auto", *backends.BACKENDS}
 
 
 def test_case_and_spaces_do_not_matter(monkeypatch):
