@@ -61,7 +61,7 @@ def quantize(weight: torch.Tensor, rule: str = "even") -> tuple[torch.Tensor, to
     `rule` chooses each block's scale: floor, even, nearest, round_up or ceil. Elements round
     to nearest, ties to even. A block that holds a NaN or an infinity gets the NaN scale.
     """
-    if rule not in _ROUNDS_UP_FROM:
+    if not isinstance(rule, str) or rule not in _ROUNDS_UP_FROM:
         raise ValueError(f"rule must be one of {', '.join(_ROUNDS_UP_FROM)}, not {rule!r}")
     check_dtype("weight", weight, (*FLOAT_DTYPES, torch.float64))
     if weight.ndim == 0 or weight.shape[-1] % BLOCK:

@@ -127,6 +127,7 @@ def test_other_dtypes_are_read_as_bytes(dtype):
     ("function", "arguments", "message"),
     [
         (quantize, (torch.ones(32), "up"), "rule must be one of floor"),
+        (quantize, (torch.ones(32), ["even"]), "rule must be one of floor"),
         (quantize, (torch.ones(2, 48),), "multiple of 32"),
         (quantize, (torch.tensor(1.0),), "multiple of 32"),
         (quantize, (torch.ones(32, dtype=torch.int32),), "not torch.int32"),
