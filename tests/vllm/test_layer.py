@@ -18,6 +18,8 @@ from tests.vllm import layers
 from tests.vllm.layers import PREFIX, build, engine_context, forward, load, random_weights
 from tests.vllm.worker import on_cpu
 
+TP_RANK = "vllm.model_executor.layers.fused_moe.config.get_tensor_model_parallel_rank"
+
 
 @on_cpu
 def test_packing_keeps_the_one_copy_that_was_loaded():
@@ -54,6 +56,27 @@ def test_reload_writes_new_weights_to_the_old_addresses():
             layers.reload(layer, layers.stored_tensors(weights))
             layers.assert_matches_reference(forward(layer, batch), weights, batch)
             assert layers.addresses(layer) == before
+
+
+@pytest.mark.parametrize("direct", [False, True])
+@on_cpu
+def test_reload_leaves_no_packed_bytes_in_a_ranks_padding(direct):
+    from vllm.model_executor.model_loader.reload import direct as direct_reload
+
+    shape = Shape(8, 128, 96)  # the second of two ranks has 32 columns, padded to 64
+    weights, batch = random_weights(shape, seed=1), layers.random_batch(shape)
+    with layers.hopper_layout_on_cpu(), engine_context(), mock.patch(TP_RANK, return_value=1):
+        expected = forward(load(build(shape, tp_size=2), weights), batch)
+        layer = build(shape, tp_size=2)
+        if direct:
+            direct_reload.record_checkpoint_layout(layer)
+        load(layer, random_weights(shape))
+        if direct:  # vLLM's own last step needs a whole model
+            direct_reload.begin_direct_reload(layer)
+            load(layer, weights)
+        else:
+            layers.reload(layer, layers.stored_tensors(weights))
+        assert torch.equal(forward(layer, batch), expected)
 
 
 @on_cpu
@@ -94,12 +117,11 @@ def test_load_balancing_can_move_experts_as_rows_of_the_parameters():
 def test_the_ranks_shares_sum_to_the_layer(ranks, intermediate, expert_parallel):
     shape = Shape(8, 128, intermediate)
     weights, batch = random_weights(shape), layers.random_batch(shape)
-    rank_source = "vllm.model_executor.layers.fused_moe.config.get_tensor_model_parallel_rank"
     total = 0
     with layers.hopper_layout_on_cpu(), engine_context() as config:
         config.parallel_config.enable_expert_parallel = expert_parallel
         for rank in range(ranks):
-            with mock.patch(rank_source, return_value=rank):
+            with mock.patch(TP_RANK, return_value=rank):
                 layer = load(build(shape, tp_size=ranks), weights)
             total += forward(layer, batch).float()
     layers.assert_matches_reference(total, weights, batch)
