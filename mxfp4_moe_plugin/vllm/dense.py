@@ -54,7 +54,8 @@ def choose_kernel(activation_key: QuantKey | None, dtype: torch.dtype) -> MxFp4L
     if get_current_vllm_config().kernel_config.linear_backend != "auto":
         return init_mxfp4_linear_kernel(activation_key)
     try:
-        kernel = init_mxfp4_linear_kernel(activation_key)
+        # Weights only, as for the experts: for a W4A4 layer on Hopper, vLLM would round to FP8.
+        kernel = init_mxfp4_linear_kernel(None)
     except ValueError:  # vLLM has none for this platform
         kernel = None
     # Emulation decodes at every call, and Marlin reads MXFP4 scales only into bfloat16.
