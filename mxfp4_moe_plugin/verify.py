@@ -14,8 +14,8 @@ from mxfp4_moe_plugin.layouts.plain import PlainLayout
 # way, by up to an eighth; that gives about 0.02, and more in rows that a few values dominate.
 ROW_TOLERANCES = {"bf16": 0.02, "fp8": 0.08, "mxfp4": 0.02}
 
-_TRIAL_TOKENS = (1, 7, 40, 333)  # from one row to several blocks of rows for each expert
-_TRIAL_TOP_K = 2
+# Tokens and top-k: from one row to many blocks of rows for each expert, and a parallel sort.
+_TRIAL_SIZES = ((1, 2), (7, 2), (40, 2), (333, 8))
 
 
 class VerificationError(RuntimeError):
@@ -53,9 +53,8 @@ class StartupCheck:
         self._layer = layer
         self._trials: list[tuple[Batch, torch.Tensor]] = []
         generator = torch.Generator().manual_seed(0)  # leaves the engine's random state alone
-        for tokens in _TRIAL_TOKENS:
-            size = (tokens, _TRIAL_TOP_K)
-            x = torch.randn(tokens, layer.shape.hidden, generator=generator, device="cpu")
+        for size in _TRIAL_SIZES:
+            x = torch.randn(size[0], layer.shape.hidden, generator=generator, device="cpu")
             shares = torch.rand(size, generator=generator, device="cpu")
             ids = torch.randint(len(experts), size, generator=generator, device="cpu")
             batch = Batch(x.bfloat16().to(device), shares.float().to(device), ids.to(device))

@@ -19,18 +19,19 @@ TOP_K = 8
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("model", "shared"),
+    ("model", "shared", "flags"),
     [
-        (TinyModel("plain", mxfp4_dense=False), "separate (it is not MXFP4)"),
-        (TinyModel("aiter", mxfp4_dense=True), "fused"),
+        (TinyModel("plain", mxfp4_dense=False), "separate (it is not MXFP4)", ()),
+        (TinyModel("aiter", mxfp4_dense=True), "fused", ()),
+        (TinyModel("plain", mxfp4_dense=False), "separate", ("--enable-sleep-mode",)),
     ],
-    ids=["plain", "shuffled-with-mxfp4-dense"],
+    ids=["plain", "shuffled-with-mxfp4-dense", "loaded-in-the-sleep-pool"],
 )
-def test_serving_with_cuda_graphs_agrees_with_transformers(tmp_path, model, shared):
+def test_serving_with_cuda_graphs_agrees_with_transformers(tmp_path, model, shared, flags):
     served, decoded, log = (tmp_path / name for name in ("mxfp4", "decoded", "server.log"))
     model.write(served)
     model.write_decoded(decoded)
-    with serve(served, log, GPU_WITH_GRAPHS.flags, GPU_WITH_GRAPHS.environment) as server:
+    with serve(served, log, GPU_WITH_GRAPHS.flags + flags, GPU_WITH_GRAPHS.environment) as server:
         plans = server.plans()
         completions = server.complete(prompts())
     agreement = compare(decoded, completions)

@@ -69,7 +69,10 @@ def test_gate_and_up_far_from_the_usual_scale(precision, shift):
 )
 def test_activations(precision, activation):
     shape = Shape(4, 256, 96)  # padded columns must stay zero under each activation
-    bench, batch = Bench(shape, precision, few_plans=True, activation=activation), random_batch(shape, 50, 2)
+    bench, batch = (
+        Bench(shape, precision, few_plans=True, activation=activation),
+        random_batch(shape, 50, 2),
+    )
     bench.check(batch)
     bench.check(batch._replace(x=batch.x * 32))  # pre-activations near 50
 
