@@ -53,6 +53,8 @@ class Experts:
         if not isinstance(backend, str):
             raise ValueError(f"backend must be a backend's name or auto, not {backend!r}")
         shape = Shape.of(w13)
+        if w13.is_meta:
+            raise ValueError("w13 is a meta tensor, which has no values; load the weights first")
         given = _checked_weights(Weights(w13, w13_scale, w2, w2_scale), shape, layout)
         self._expert_map = _checked_map(expert_map, shape.experts, w13.device)
 

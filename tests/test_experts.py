@@ -201,3 +201,8 @@ def test_bad_calls(experts, arguments, message):
 def test_bad_plan_requests(experts, arguments):
     with pytest.raises(ValueError, match=r"top[-_]k"):
         experts.plan(*arguments)
+
+
+def test_meta_weights_are_refused():
+    with pytest.raises(ValueError, match="load the weights first"):
+        Experts(*(tensor.to("meta") for tensor in random_weights()))
