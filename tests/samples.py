@@ -13,9 +13,9 @@ SHAPE = Shape(experts=4, hidden=128, intermediate=64)
 LAYER = Layer(SHAPE, SHAPE.experts, torch.device("cpu"))
 
 
-def random_weights(shape=SHAPE):
-    generator = torch.Generator().manual_seed(0)
-    bounds = [(0, 256), (120, 125)] * 2
+def random_weights(shape=SHAPE, seed=0, scale_bytes=(120, 125)):
+    generator = torch.Generator().manual_seed(seed)
+    bounds = [(0, 256), scale_bytes] * 2
     return Weights(
         *(
             torch.randint(low, high, size, generator=generator, dtype=torch.uint8)

@@ -10,10 +10,11 @@ from mxfp4_moe_plugin.backends import BACKENDS
 from mxfp4_moe_plugin.backends.reference import ReferenceBackend, evaluate
 from mxfp4_moe_plugin.checkpoint.quark import mxfp4_config
 from mxfp4_moe_plugin.dispatch import shared_dispatcher
-from mxfp4_moe_plugin.layer import Batch, Layer, Shape, Weights
+from mxfp4_moe_plugin.layer import Batch, Layer, Shape
 from mxfp4_moe_plugin.layouts.hopper import HopperLayout
 from mxfp4_moe_plugin.layouts.plain import PlainLayout
 from mxfp4_moe_plugin.verify import row_errors
+from tests import samples
 
 PREFIX = "model.layers.1.mlp.experts"
 SMALL = Shape(experts=8, hidden=128, intermediate=64)
@@ -89,14 +90,7 @@ def build(shape=SMALL, **options):
 
 
 def random_weights(shape=SMALL, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    bounds = [(0, 256), (120, 124)] * 2
-    return Weights(
-        *(
-            torch.randint(*bound, size, generator=generator, dtype=torch.uint8)
-            for bound, size in zip(bounds, shape.plain_sizes, strict=True)
-        )
-    )
+    return samples.random_weights(shape, seed, scale_bytes=(120, 124))
 
 
 def stored_tensors(weights):

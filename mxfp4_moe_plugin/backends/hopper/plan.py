@@ -41,10 +41,10 @@ class HopperPlan(Plan, ABC):
 
     @property
     def choices(self) -> dict[str, Any]:
-        return {"kernel": self.kernel} | {name: getattr(self, name) for name in self.allowed}
+        return {"kernel": self.kernel, **super().choices}
 
     def source(self, layer: Layer) -> Source:
-        constants = {name.upper(): getattr(self, name) for name in self.allowed}
+        constants = {name.upper(): value for name, value in super().choices.items()}
         return make_source(f"{self.kernel}.cu", layer, constants)
 
     @abstractmethod
