@@ -2,12 +2,15 @@
 
 import functools
 import logging
+from dataclasses import replace
 
 import torch
 
 from mxfp4_moe_plugin.backends import BACKENDS
 from mxfp4_moe_plugin.backends.base import Backend, Plan
+from mxfp4_moe_plugin.backends.hopper.backend import HopperBackend
 from mxfp4_moe_plugin.backends.reference import ReferenceBackend, evaluate, is_capturing
+from mxfp4_moe_plugin.hardware import architecture
 from mxfp4_moe_plugin.layer import Batch, Layer, Packed, Weights
 from mxfp4_moe_plugin.mxfp4 import check_scales
 from mxfp4_moe_plugin.plans.table import PlanTable
@@ -34,6 +37,21 @@ def choose_backend(layer: Layer, name: str) -> type[Backend]:
         refusals = "; ".join(f"{b.name}: {reason}" for b, reason in reasons.items() if reason)
         logger.warning("mxfp4_moe: using the slow reference backend (%s)", refusals)
     return chosen
+
+
+def with_precision(layer: Layer, settings: Settings, declared: str) -> Layer:
+    """`layer` at the user's precision; for "auto", the fastest that is not below `declared`.
+
+    `declared` is the precision that the checkpoint gives the experts' activations.
+    """
+    if settings.precision != "auto":
+        return replace(layer, precision=settings.precision)
+    in_fp8 = replace(layer, precision="fp8")
+    may_be_hopper = settings.backend in ("auto", HopperBackend.name)
+    if declared == "fp8" and may_be_hopper and HopperBackend.why_not(in_fp8) is None:
+        return in_fp8
+    is_native = declared == "mxfp4" and architecture(layer.device) == "gfx950"
+    return replace(layer, precision="bf16", mixed=is_native and not layer.batch_invariant)
 
 
 class Dispatcher:

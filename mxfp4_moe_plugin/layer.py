@@ -70,6 +70,7 @@ class Layer:
     precision: str = "bf16"
     activation: Activation = field(default_factory=Activation)
     batch_invariant: bool = False  # a token's bits must not depend on the rest of its batch
+    mixed: bool = False  # each plan may choose mxfp4 in place of `precision`
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -78,6 +79,11 @@ class Layer:
             )
         if not isinstance(self.activation, Activation):
             raise ValueError(f"activation must be an Activation, not {self.activation!r}")
+
+    @property
+    def precisions(self) -> tuple[str, ...]:
+        """Those that its plans may have."""
+        return (self.precision, "mxfp4") if self.mixed else (self.precision,)
 
 
 class Batch(NamedTuple):

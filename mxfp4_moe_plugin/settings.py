@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-BACKENDS = ("auto", "hopper", "reference")
+BACKENDS = ("auto", "hopper", "aiter", "triton", "reference")
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,13 @@ MODULES = sorted(str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("*.py"
 
 # From the top. Each may import itself and those after it.
 ROOMS = [
-    *("cli", "demo", "__init__", "vllm", "tuning", "checkpoint", "experts", "dispatch", "verify"),
-    *("plans", "backends", "layouts", "layer", "activation", "mxfp4", "settings"),
+    *("cli", "doctor", "serving", "demo", "__init__"),
+    *("vllm", "sglang", "tuning", "checkpoint", "experts"),
+    *("dispatch", "verify", "plans", "backends", "layouts", "layer", "activation", "mxfp4"),
+    *("hardware", "settings"),
 ]
 ENGINES = {"vllm", "sglang"}
-KNOW_AN_ENGINE = ("cli/demo.py", "demo/", "vllm/", "tuning/peers.py")
+KNOW_AN_ENGINE = ("cli/demo.py", "demo/", "doctor/", "vllm/", "sglang/", "tuning/peers.py")
 
 
 def imports_of(module):

@@ -3,13 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from mxfp4_moe_plugin.layer import Batch, Layer, Packed
 from mxfp4_moe_plugin.layouts.base import Layout
 from mxfp4_moe_plugin.settings import Settings
+
+
+class PlanUnavailableError(RuntimeError):
+    """The installed libraries lack something that a plan needs."""
+
+
+class Rounding(NamedTuple):
+    """How the GEMMs' inputs become MXFP4. Other precisions have one way, and ignore the rules."""
+
+    x_rule: str = "even"  # a scale rule of `quantize`
+    intermediate_rule: str = "even"
+    via_bf16: bool = True  # the intermediate is rounded to bf16 first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +36,11 @@ class Plan:
         """The backend's own fields, as a plan file holds them."""
         return {name: value for name, value in asdict(self).items() if name != "precision"}
 
+    @property
+    def roundings(self) -> tuple[Rounding, ...]:
+        """What the reference follows when checking it. Several, if a library makes the choice."""
+        return (Rounding(),)
+
     def __str__(self) -> str:
         choices = (f"{name}={value}" for name, value in self.choices.items())
         return " ".join((self.backend, self.precision, *choices))
@@ -36,6 +53,7 @@ class Backend(ABC):
     revision: ClassVar[int]  # raised when tuned plans stop describing the kernels
     capturable: ClassVar[bool]  # in a CUDA graph
     max_top_k: ClassVar[int]
+    borrows_kernels: ClassVar[bool] = False  # from a library, whose faults we route around
     layout: Layout
 
     def __init__(self, layer: Layer, settings: Settings) -> None:
@@ -63,9 +81,17 @@ class Backend(ABC):
         """The plans that a tuner should try for such a call, the default one first."""
         return [self.default_plan(tokens, top_k)]
 
+    def fallback_plans(self) -> Sequence[Plan]:
+        """Plans for any call, to try in turn in place of one that is unavailable or wrong."""
+        return []
+
+    def why_not_plan(self, plan: Plan) -> str | None:
+        """Why `plan`, valid in itself, does not suit this layer, or None if it does."""
+        return None
+
     @abstractmethod
     def prepare(self, plans: Sequence[Plan]) -> None:
-        """Compile and load whatever `run` needs for these plans."""
+        """Compile and load whatever `run` needs for these plans, or raise PlanUnavailableError."""
 
     @abstractmethod
     def run(self, plan: Plan, packed: Packed, batch: Batch, out: torch.Tensor) -> None:

@@ -1,19 +1,20 @@
 """The layer in plain PyTorch: its meaning, and the CPU path."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from mxfp4_moe_plugin.activation import activate
-from mxfp4_moe_plugin.backends.base import Backend, Plan
+from mxfp4_moe_plugin.backends.base import Backend, Plan, Rounding
 from mxfp4_moe_plugin.layer import Batch, Layer, Packed
 from mxfp4_moe_plugin.layouts.base import Layout
 from mxfp4_moe_plugin.layouts.plain import PlainLayout
 from mxfp4_moe_plugin.mxfp4 import dequantize, quantize
 
 _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
+_OUR_ROUNDING = Rounding()
 
 
 def _round_to_fp8(rows: torch.Tensor) -> torch.Tensor:
@@ -21,12 +22,11 @@ def _round_to_fp8(rows: torch.Tensor) -> torch.Tensor:
     return (rows * (top.reciprocal() * _FP8_MAX)).to(torch.float8_e4m3fn).float() * (top / _FP8_MAX)
 
 
-# How each precision rounds the rows that enter a GEMM.
-_ROUNDINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "bf16": lambda rows: rows.bfloat16().float(),
-    "fp8": _round_to_fp8,
-    "mxfp4": lambda rows: dequantize(*quantize(rows, "even")),
-}
+def _round_rows(rows: torch.Tensor, precision: str, rule: str) -> torch.Tensor:
+    """Round the rows that enter a GEMM."""
+    if precision == "mxfp4":
+        return dequantize(*quantize(rows, rule))
+    return _round_to_fp8(rows) if precision == "fp8" else rows.bfloat16().float()
 
 
 def is_capturing(x: torch.Tensor) -> bool:
@@ -34,12 +34,13 @@ def is_capturing(x: torch.Tensor) -> bool:
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def evaluate(layer: Layer, layout: Layout, packed: Packed, batch: Batch) -> torch.Tensor:
+def evaluate(
+    layer: Layer, layout: Layout, packed: Packed, batch: Batch, rounding: Rounding = _OUR_ROUNDING
+) -> torch.Tensor:
     """The layer's output in float32. Only the experts that are hit are decoded, one at a time."""
-    round_rows = _ROUNDINGS[layer.precision]
     shares, ids = batch.local_routing(layer.shape.experts)
     with torch.no_grad(), torch.autocast(layer.device.type, enabled=False):
-        x = round_rows(batch.x.float())
+        x = _round_rows(batch.x.float(), layer.precision, rounding.x_rule)
         out = torch.zeros_like(x, memory_format=torch.contiguous_format)
         for expert in ids[ids >= 0].unique().tolist():
             weights = layout.unpack(tuple(tensor[expert, None] for tensor in packed), layer.shape)
@@ -50,8 +51,11 @@ def evaluate(layer: Layer, layout: Layout, packed: Packed, batch: Batch) -> torc
             share = shares.where(hits, 0).sum(-1, keepdim=True)[tokens]
 
             gate, up = (x[tokens] @ dequantize(w13, w13_scale).T).chunk(2, -1)
-            intermediate = activate(layer.activation, gate, up).bfloat16().float()
-            out[tokens] += share * (round_rows(intermediate) @ dequantize(w2, w2_scale).T)
+            intermediate = activate(layer.activation, gate, up)
+            if rounding.via_bf16:
+                intermediate = intermediate.bfloat16().float()
+            intermediate = _round_rows(intermediate, layer.precision, rounding.intermediate_rule)
+            out[tokens] += share * (intermediate @ dequantize(w2, w2_scale).T)
     return out
 
 

@@ -18,15 +18,13 @@ from vllm.model_executor.layers.fused_moe.config import (
     FusedMoEQuantConfig,
     mxfp4_w4a16_moe_quant_config,
 )
-from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 
 from mxfp4_moe_plugin.checkpoint.loading import ExpertLoader, Part, StoredLayer, padded_share
 from mxfp4_moe_plugin.dispatch import Dispatcher, shared_dispatcher
 from mxfp4_moe_plugin.layer import Batch, Layer, Shape
 from mxfp4_moe_plugin.settings import Settings, resolve_precision
-from mxfp4_moe_plugin.vllm import options, parameters
-from mxfp4_moe_plugin.vllm.modular import Mxfp4MoeExperts
+from mxfp4_moe_plugin.vllm import modular, options, parameters
 
 logger = init_logger("vllm.mxfp4_moe")  # vLLM prints only the loggers below its own
 
@@ -119,15 +117,8 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
         _announce(self.dispatcher, self._slots(layer), max_tokens, self._note)
 
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
-        # Without tokens to exchange, the modular kernel would only reserve an unused workspace.
-        if self.moe.dp_size > 1 or self.moe.moe_parallel_config.use_all2all_kernels:
-            self.moe_kernel = make_moe_kernel(
-                self.moe_quant_config,
-                self.moe,
-                Mxfp4MoeExperts,
-                layer._expert_routing_tables(),
-                experts_kwargs={"run": functools.partial(self._run, layer)},
-            )
+        run = functools.partial(self._run, layer)
+        self.moe_kernel = modular.make_kernel(layer, self.moe_quant_config, run)
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> FusedMoEQuantConfig:
         """Tells vLLM to hand over activations unquantised. The scales stay our own affair."""

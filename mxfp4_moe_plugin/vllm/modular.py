@@ -4,13 +4,27 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from mxfp4_moe_plugin.layer import Batch
 
 Size = tuple[int, ...]
+Run = Callable[[Batch, torch.Tensor], object]
+
+
+def make_kernel(
+    layer: RoutedExperts, quant_config: FusedMoEQuantConfig, run: Run
+) -> mk.FusedMoEKernel | None:
+    """None without tokens to exchange: the kernel would only reserve an unused workspace."""
+    moe = layer.moe_config
+    if moe.dp_size == 1 and not moe.moe_parallel_config.use_all2all_kernels:
+        return None
+    tables = layer._expert_routing_tables()
+    return make_moe_kernel(quant_config, moe, Mxfp4MoeExperts, tables, experts_kwargs={"run": run})
 
 
 class Mxfp4MoeExperts(mk.FusedMoEExpertsModular):
@@ -22,7 +36,7 @@ class Mxfp4MoeExperts(mk.FusedMoEExpertsModular):
         self,
         moe_config: FusedMoEConfig,
         quant_config: FusedMoEQuantConfig,
-        run: Callable[[Batch, torch.Tensor], object],
+        run: Run,
     ) -> None:
         super().__init__(moe_config, quant_config)
         self._run = run
