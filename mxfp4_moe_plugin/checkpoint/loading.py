@@ -1,4 +1,4 @@
-"""Checked loading of one rank's share of a layer's routed experts."""
+"""Checked loading of one rank's share of a layer's routed experts, quantised if need be."""
 
 import itertools
 from collections.abc import Mapping
@@ -7,10 +7,19 @@ from typing import NamedTuple
 
 import torch
 
-from mxfp4_moe_plugin.checkpoint.tensors import plain_codes, plain_scales, refuse_missing
+from mxfp4_moe_plugin.checkpoint.encoding import FP8, MXFP4, Encoding
+from mxfp4_moe_plugin.checkpoint.requantize import ErrorMeter, Fp8Scales, check_weight, requantize
+from mxfp4_moe_plugin.checkpoint.tensors import (
+    check_size,
+    plain_codes,
+    plain_scales,
+    refuse_missing,
+)
+from mxfp4_moe_plugin.layer import Weights
 from mxfp4_moe_plugin.mxfp4 import BLOCK
 
 PROJECTIONS = ("gate", "up", "down")
+_QUARK = Encoding(MXFP4)
 
 
 def padded_share(intermediate: int, ranks: int) -> int:
@@ -28,20 +37,27 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredLayer:
-    """How a checkpoint names, sizes and lays out a layer's routed experts."""
+    """How a checkpoint names, sizes, encodes and lays out a layer's routed experts."""
 
     prefix: str
     projection_names: Mapping[str, str]  # by the entries of PROJECTIONS
     hidden: int
     intermediate: int  # of all ranks together
     layout: str
+    encoding: Encoding = _QUARK  # MXFP4, or FP8 or unquantised to be quantised as it loads
 
     def __post_init__(self) -> None:
         if self.hidden % BLOCK or self.intermediate % BLOCK:
             raise ValueError(
                 f"{self.prefix} cannot hold MXFP4: its sizes, {self.hidden} and "
-                f"{self.intermediate}, must be multiples of {BLOCK}. Check config.json."
+                f"{self.intermediate}, must be multiples of {BLOCK}. Check config.json, or "
+                "drop --quantization mxfp4_moe."
             )
+
+    def size(self, projection: str) -> tuple[int, int]:
+        """The rows and columns of one expert's matrix."""
+        rows, columns = self.intermediate, self.hidden
+        return (columns, rows) if projection == "down" else (rows, columns)
 
 
 class _Source(NamedTuple):
@@ -52,11 +68,14 @@ class _Source(NamedTuple):
 
 
 class ExpertLoader:
-    """Checks each tensor, copies this rank's share of it, and notices those that never come.
+    """Checks each tensor, stores this rank's share of it, and notices those that never come.
 
     `experts` gives the checkpoint's expert id for each local slot. Targets may be wider than the
     share; the padding is left alone, and must be zero. With a `shared_prefix`, the shared expert
     of that name fills the slot after the last routed one.
+
+    Tensors may come in any order. Those that are not MXFP4 are quantised on the target's device
+    at once, but for an FP8 weight whose scale has yet to come: its share waits in host memory.
     """
 
     def __init__(
@@ -75,36 +94,100 @@ class ExpertLoader:
             self._sources[len(experts)] = _Source(shared_prefix, "plain")
         share = padded_share(stored.intermediate, ranks)
         self._start, self._stop = rank * share, (rank + 1) * share
-        self._arrived: set[Part] = set()
+        self._begin()
 
     @property
     def has_begun(self) -> bool:
         return bool(self._arrived)
 
-    def load(self, part: Part, tensor: torch.Tensor, target: torch.Tensor) -> None:
-        """Write `tensor` into `target`, the field of `Weights` that holds `part`."""
-        stored, name, layout = self._stored, self._name(part), self._sources[part.slot].layout
-        read, per_byte = (plain_scales, BLOCK) if part.is_scale else (plain_codes, 2)
-        if part.projection == "down":
-            matrix = read(name, tensor, stored.hidden, stored.intermediate, layout)
-            share = matrix[:, self._start // per_byte : self._stop // per_byte]
-            first_row = 0
+    def load(self, part: Part, tensor: torch.Tensor, weights: Weights) -> None:
+        """Store `tensor`, which is `part` as the checkpoint has it, in `weights`."""
+        is_rehearsal = weights.w13.is_meta  # engines rehearse a reload, and count what is copied
+        if self._stored.encoding.kind == MXFP4:
+            self._load_mxfp4(part, tensor, weights)
+        elif is_rehearsal:
+            self._rehearse(part, weights)
+        elif part.is_scale:
+            self._load_fp8_scales(part, tensor, weights)
         else:
-            matrix = read(name, tensor, stored.intermediate, stored.hidden, layout)
-            share = matrix[self._start : self._stop]
-            first_row = 0 if part.projection == "gate" else target.shape[1] // 2
-        rows, columns = share.shape
-        target[part.slot, first_row : first_row + rows, :columns].copy_(share)
-        if not target.is_meta:  # engines rehearse a reload on meta tensors
+            self._load_floats(part, tensor, weights)
+        if not is_rehearsal:
             self._arrived.add(part)
 
-    def finish(self) -> None:
-        """Raise unless every tensor has arrived. Either way, the next load starts afresh."""
-        arrived, self._arrived = self._arrived, set()
-        parts = map(Part._make, itertools.product(self._sources, PROJECTIONS, (False, True)))
+    def finish(self) -> ErrorMeter:
+        """Raise unless every tensor has arrived. Either way, the next load starts afresh.
+
+        Returns the error that quantising has added to this rank's share, if any.
+        """
+        arrived, meter, unpaired = self._arrived, self._meter, self._early_weights
+        self._begin()
+        arrived -= {part._replace(is_scale=True) for part in unpaired}
+        kinds = (False, True) if self._stored.encoding.scale_suffix else (False,)
+        parts = map(Part._make, itertools.product(self._sources, PROJECTIONS, kinds))
         refuse_missing([self._name(part) for part in parts if part not in arrived])
+        return meter
+
+    def _begin(self) -> None:
+        self._arrived: set[Part] = set()
+        self._meter = ErrorMeter()
+        self._early_weights: dict[Part, torch.Tensor] = {}
+        self._early_scales: dict[Part, Fp8Scales] = {}  # by their weight's part
+
+    def _load_mxfp4(self, part: Part, tensor: torch.Tensor, weights: Weights) -> None:
+        read, per_byte = (plain_scales, BLOCK) if part.is_scale else (plain_codes, 2)
+        size, layout = self._stored.size(part.projection), self._sources[part.slot].layout
+        matrix = read(self._name(part), tensor, *size, layout)
+        _store(part, self._share(part, matrix, per_byte), weights)
+
+    def _load_floats(self, part: Part, tensor: torch.Tensor, weights: Weights) -> None:
+        is_fp8 = self._stored.encoding.kind == FP8
+        check_weight(self._name(part), tensor, is_fp8)
+        check_size(self._name(part), tensor, self._stored.size(part.projection))
+        share, scales = self._share(part, tensor), self._early_scales.pop(part, None)
+        if is_fp8 and scales is None:  # a copy, because streaming loaders reuse their buffers
+            self._early_weights[part] = share.to("cpu", copy=True)
+        else:
+            self._quantize(part, share, scales, weights)
+
+    def _load_fp8_scales(self, part: Part, tensor: torch.Tensor, weights: Weights) -> None:
+        size, block = self._stored.size(part.projection), self._stored.encoding.block
+        scales = Fp8Scales.of(self._name(part), tensor, size, block)
+        weight = part._replace(is_scale=False)
+        if weight in self._early_weights:
+            self._quantize(weight, self._early_weights.pop(weight), scales, weights)
+        else:
+            self._early_scales[weight] = scales
+
+    def _quantize(
+        self, part: Part, share: torch.Tensor, scales: Fp8Scales | None, weights: Weights
+    ) -> None:
+        origin = (0, self._start) if part.projection == "down" else (self._start, 0)
+        name, device = self._name(part), weights.w13.device
+        results = requantize(name, share, scales, origin=origin, device=device, meter=self._meter)
+        for is_scale, result in zip((False, True), results, strict=True):
+            _store(part._replace(is_scale=is_scale), result, weights)
+
+    def _rehearse(self, part: Part, weights: Weights) -> None:
+        """Copy nothing real, but as many bytes as a load would: FP8 has a tensor for each field."""
+        n, k = self._stored.size(part.projection)
+        for is_scale in (part.is_scale,) if self._stored.encoding.kind == FP8 else (False, True):
+            per_byte = BLOCK if is_scale else 2
+            matrix = torch.empty(n, k // per_byte, dtype=torch.uint8, device="meta")
+            _store(part._replace(is_scale=is_scale), self._share(part, matrix, per_byte), weights)
+
+    def _share(self, part: Part, matrix: torch.Tensor, per_column: int = 1) -> torch.Tensor:
+        if part.projection == "down":
+            return matrix[:, self._start // per_column : self._stop // per_column]
+        return matrix[self._start : self._stop]
 
     def _name(self, part: Part) -> str:
-        projection = self._stored.projection_names[part.projection]
-        suffix = "weight_scale" if part.is_scale else "weight"
+        projection, encoding = self._stored.projection_names[part.projection], self._stored.encoding
+        suffix = encoding.scale_suffix if part.is_scale else encoding.weight_suffix
         return f"{self._sources[part.slot].prefix}.{projection}.{suffix}"
+
+
+def _store(part: Part, share: torch.Tensor, weights: Weights) -> None:
+    target = weights[2 * (part.projection == "down") + part.is_scale]
+    first_row = target.shape[1] // 2 if part.projection == "up" else 0
+    rows, columns = share.shape
+    target[part.slot, first_row : first_row + rows, :columns].copy_(share)

@@ -26,7 +26,7 @@ def stored_bytes(name: str, tensor: torch.Tensor, is_scale: bool) -> torch.Tenso
 def plain_codes(name: str, tensor: torch.Tensor, n: int, k: int, layout: str) -> torch.Tensor:
     """The checked codes of an `n` x `k` matrix, in the plain layout."""
     codes = stored_bytes(name, tensor, is_scale=False)
-    _check_size(name, codes, (n, k // 2), layout)
+    check_size(name, codes, (n, k // 2), layout)
     if layout == "plain":
         return codes
     try:
@@ -39,7 +39,7 @@ def plain_scales(name: str, tensor: torch.Tensor, n: int, k: int, layout: str) -
     """The checked scales of an `n` x `k` matrix, in the plain layout."""
     scales = stored_bytes(name, tensor, is_scale=True)
     size = (n, k // BLOCK)
-    _check_size(
+    check_size(
         name, scales, size if layout == "plain" else aiter.shuffled_scale_size(*size), layout
     )
     if layout != "plain":
@@ -56,7 +56,9 @@ def refuse_missing(names: Sequence[str]) -> None:
         raise ValueError(f"the checkpoint lacks {', '.join(names[:_NAMES_SHOWN])}{rest}. {REMEDY}")
 
 
-def _check_size(name: str, tensor: torch.Tensor, size: tuple[int, int], layout: str) -> None:
+def check_size(
+    name: str, tensor: torch.Tensor, size: tuple[int, int], layout: str = "plain"
+) -> None:
     if tensor.shape != size:
         raise ValueError(
             f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(size)} "

@@ -218,7 +218,7 @@ def _load(
     if slot < 0:
         return False
     part = Part(slot, _PROJECTION_OF_SHARD[shard_id], vars(param)["is_mxfp4_scale"])
-    layer.quant_method.loader.load(part, loaded_weight, param.data)
+    layer.quant_method.loader.load(part, loaded_weight, parameters.plain_weights(layer))
     return True
 
 

@@ -44,7 +44,7 @@ def allocate(ranks=1, device="cpu"):
 
 
 def load(loader, weights, part, tensor):
-    loader.load(part, tensor, weights[2 * (part.projection == "down") + part.is_scale])
+    loader.load(part, tensor, weights)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 8])
