@@ -3,7 +3,7 @@ import pytest
 from tests.vllm.worker import stop_workers
 
 
-@pytest.fixture(scope="package", autouse=True)
+@pytest.fixture(scope="session", autouse=True)
 def _stop_workers():
     yield
     stop_workers()

@@ -1,7 +1,8 @@
-"""Runs a test's body in a long-lived child process.
+"""Runs a test's body in a child process.
 
 vLLM picks its platform once per process and its engines change global state, so pytest's own
 process never imports it. That is why the helpers here import it inside their functions.
+On the CPU, every child is forked from one server that has imported vLLM and run nothing.
 """
 
 import functools
@@ -9,58 +10,98 @@ import importlib
 import multiprocessing
 import os
 import signal
+import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import nullcontext, suppress
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from mxfp4_moe_plugin.demo.server import LOCAL_ENVIRONMENT
 from mxfp4_moe_plugin.demo.target import CPU_TRIAL, GPU_WITH_GRAPHS
+from tests.forking import forked_subprocesses
 
-_ENVIRONMENTS = {"cpu": CPU_TRIAL.environment, "gpu": GPU_WITH_GRAPHS.environment}
+_ENVIRONMENTS = {
+    "cpu": {**CPU_TRIAL.environment, "VLLM_WORKER_MULTIPROC_METHOD": "fork"},
+    "gpu": GPU_WITH_GRAPHS.environment,
+}
 _workers = {}
 
 
 def on_cpu(test):
-    return _in_worker("cpu", test)
+    """In a process that such tests share, with its engines inside it."""
+    return pytest.mark.xdist_group("vllm")(_in_worker("cpu", test))
 
 
 def on_gpu(test):
     return pytest.mark.gpu(_in_worker("gpu", test))
 
 
+def on_fresh_cpu(test):
+    """In a process of its own, from which servers and ranks are forked with their imports done."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        worker = _Worker("cpu")
+        try:
+            worker.run(test, arguments, fork_subprocesses=True)
+        finally:
+            worker.stop()
+
+    return pytest.mark.xdist_group("vllm-servers")(run)
+
+
 def stop_workers():
     while _workers:
-        _, (pool, pid) = _workers.popitem()
-        os.kill(pid, signal.SIGKILL)  # an ordinary exit can hang in NCCL
-        pool.shutdown()
+        _workers.popitem()[1].stop()
+
+
+class _Worker:
+    def __init__(self, platform):
+        context = multiprocessing.get_context("forkserver" if platform == "cpu" else "spawn")
+        context.set_forkserver_preload(["tests.vllm.preload"])
+        # The fork server does not get our `sys.path`.
+        paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment = {**LOCAL_ENVIRONMENT, **_ENVIRONMENTS[platform]}
+        self._pool = ProcessPoolExecutor(1, context)
+        with mock.patch.dict(os.environ, environment, PYTHONPATH=os.pathsep.join(paths)):
+            self._pid = self._pool.submit(os.getpid).result()
+
+    def run(self, test, arguments, fork_subprocesses=False):
+        call = (test.__module__, test.__name__, arguments, fork_subprocesses)
+        if failure := self._pool.submit(_call, *call).result():
+            pytest.fail(failure, pytrace=False)
+
+    def stop(self):
+        with suppress(ProcessLookupError):
+            os.kill(self._pid, signal.SIGKILL)  # an ordinary exit can hang in NCCL
+        self._pool.shutdown()
 
 
 def _in_worker(platform, test):
     @functools.wraps(test)
     def run(**arguments):
         if platform not in _workers:
-            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            with mock.patch.dict(os.environ, {**LOCAL_ENVIRONMENT, **_ENVIRONMENTS[platform]}):
-                _workers[platform] = pool, pool.submit(os.getpid).result()
-        pool, _ = _workers[platform]
+            _workers[platform] = _Worker(platform)
         try:
-            failure = pool.submit(_call, test.__module__, test.__name__, arguments).result()
+            _workers[platform].run(test, arguments)
         except BrokenProcessPool:
             del _workers[platform]
             raise
-        if failure:
-            pytest.fail(failure, pytrace=False)
 
     return run
 
 
-def _call(module, name, arguments):
+def _call(module, name, arguments, fork_subprocesses):
     """The traceback if the test fails, as text: not every exception can be pickled."""
     try:
-        getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+        with forked_subprocesses() if fork_subprocesses else nullcontext():
+            getattr(importlib.import_module(module), name).__wrapped__(**arguments)
     except (Exception, pytest.fail.Exception):
         return traceback.format_exc()
+    finally:
+        sys.stdout.flush()
     return None

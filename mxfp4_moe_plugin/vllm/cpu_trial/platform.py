@@ -12,12 +12,16 @@ from mxfp4_moe_plugin.vllm.cpu_trial import ops
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+
 ops.install()
 # vLLM wants a memory node for each data-parallel rank, and most machines have only one.
 cpu_resource_utils.get_visible_memory_node = lambda *_: cpu_resource_utils.get_memory_affinity()
 
 
 class CpuTrialPlatform(CpuPlatform):
+    simple_compile_backend = "eager"  # Inductor would spend a minute on a few small functions
+
     @classmethod
     def get_cpu_architecture(cls) -> CpuArchEnum:
         return CpuArchEnum.OTHER  # x86 would select the model runner that needs triton-cpu
@@ -38,7 +42,9 @@ class CpuTrialPlatform(CpuPlatform):
                 "set CUDA_VISIBLE_DEVICES=-1"
             )
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # ranks share the cores
+        start_method = os.environ.get(_START_METHOD, "spawn")
         super().check_and_update_config(vllm_config)
+        os.environ[_START_METHOD] = start_method  # it insists on spawn, to bind threads
         vllm_config.compilation_config.custom_ops = ["none"]  # norms and the like run in torch
         vllm_config.kernel_config.enable_jit_warmup = False  # it samples with a logit bias
 
