@@ -1,0 +1,121 @@
+"""The AITER backend: what it supports, and a call's tensors as AITER takes them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+
+from mxfp4_moe_plugin.backends.aiter.choices import FUSED_MOE, candidates, ladders, make_plan
+from mxfp4_moe_plugin.backends.aiter.library import Library, why_not_installed
+from mxfp4_moe_plugin.backends.aiter.plan import AiterPlan, Call
+from mxfp4_moe_plugin.backends.base import Backend, Plan
+from mxfp4_moe_plugin.hardware import architecture
+from mxfp4_moe_plugin.layer import Batch, Layer, Packed, Weights
+from mxfp4_moe_plugin.layouts.shuffled import ShuffledLayout, padded_shape
+from mxfp4_moe_plugin.settings import Settings
+
+MAX_BUFFER_BYTES = 2**31 - 1  # AITER's kernels reach activations by 32-bit offsets
+MAX_TOKENS = 2**16  # from twice as many, its sort takes a path meant for few
+_DTYPES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu) * 2
+
+
+class AiterBackend(Backend):
+    name = "aiter"
+    revision = 1
+    capturable = True
+    max_top_k = 32  # merging repeats compares each slot with every other
+    borrows_kernels = True
+    layout = ShuffledLayout()
+
+    def __init__(self, layer: Layer, settings: Settings) -> None:
+        super().__init__(layer, settings)
+        self._aiter = Library()
+        self._padded = padded_shape(layer.shape)
+        self._packed_sizes = self.layout.packed_sizes(layer.shape)
+        self._defaults = next(
+            ladder for ladder in ladders(layer) if not ladder[0][1].why_not(layer)
+        )
+
+    @classmethod
+    def why_not(cls, layer: Layer) -> str | None:
+        if (found := architecture(layer.device)) != "gfx950":
+            return f"it needs an AMD gfx950 GPU (MI350X or MI355X), and the weights are on {found}"
+        if layer.precision not in ("bf16", "mxfp4"):
+            return f"it computes in bf16 or mxfp4, not {layer.precision}"
+        if layer.batch_invariant:
+            return "its atomic sums and its choice of kernels are not batch invariant"
+        reasons = [ladder[0][1].why_not(layer) for ladder in ladders(layer)]
+        if all(reasons):
+            return "; ".join(dict.fromkeys(filter(None, reasons)))
+        return why_not_installed()
+
+    @classmethod
+    def make_plan(cls, precision: str, choices: dict[str, Any]) -> Plan:
+        return make_plan(precision, choices)
+
+    def default_plans(self) -> Sequence[Plan]:
+        return [plan for _, plan in self._defaults]
+
+    def default_plan(self, tokens: int, top_k: int) -> Plan:
+        return next(plan for fewest, plan in reversed(self._defaults) if tokens >= fewest)
+
+    def candidate_plans(self, tokens: int, top_k: int) -> Sequence[Plan]:
+        plans = [self.default_plan(tokens, top_k), *candidates(self.layer, tokens, top_k)]
+        return [plan for plan in dict.fromkeys(plans) if not self.why_not_plan(plan)]
+
+    def fallback_plans(self) -> Sequence[Plan]:
+        return [] if self.why_not_plan(FUSED_MOE) else [FUSED_MOE]
+
+    def why_not_plan(self, plan: Plan) -> str | None:
+        assert isinstance(plan, AiterPlan)
+        if plan.precision not in self.layer.precisions:
+            return f"it computes in {plan.precision}, not {' or '.join(self.layer.precisions)}"
+        return plan.why_not(self.layer)
+
+    def prepare(self, plans: Sequence[Plan]) -> None:
+        """AITER compiles a kernel when it first runs it, so this only checks that it can."""
+        for plan in plans:
+            if isinstance(plan, AiterPlan):
+                plan.require(self._aiter, self.layer)
+
+    def run(self, plan: Plan, packed: Packed, batch: Batch, out: torch.Tensor) -> None:
+        assert isinstance(plan, AiterPlan)
+        weights, tokens = self._weights(packed), len(batch.x)
+        if tokens == 0:
+            return
+        size = math.ceil(tokens / math.ceil(tokens / self._max_tokens(batch.slots)))
+        with torch.cuda.device_of(out):  # FlyDSL and Triton launch on the current device
+            for first in range(0, tokens, size):
+                rows = slice(first, first + size)
+                piece = batch.rows(rows)
+                piece = piece._replace(x=self._padded_rows(piece.x))
+                plan.run(Call(self._aiter, self.layer, weights, piece, out[rows]))
+
+    def _max_tokens(self, slots: int) -> int:
+        """The largest buffer has a bf16 row for each slot, and perhaps for a spare one."""
+        row_bytes = 2 * max(self._padded.hidden, 2 * self._padded.intermediate)
+        return min(MAX_TOKENS, MAX_BUFFER_BYTES // ((slots + 1) * row_bytes))
+
+    def _padded_rows(self, x: torch.Tensor) -> torch.Tensor:
+        """Dense, aligned bf16 rows. Usually nothing is copied."""
+        x = x.detach().bfloat16()
+        if padding := self._padded.hidden - x.shape[1]:
+            x = pad(x, (0, padding))
+        x = x.contiguous()
+        return x.clone() if x.data_ptr() % 16 else x
+
+    def _weights(self, packed: Packed) -> Weights:
+        """Views made at each call: engines replace the tensors, and any view loses the mark."""
+        if [tensor.shape for tensor in packed] != self._packed_sizes or not all(
+            tensor.is_contiguous() and tensor.device == self.layer.device for tensor in packed
+        ):
+            raise ValueError(
+                f"the weights are not packed for {self.layer.shape} on {self.layer.device}; "
+                "they must be loaded before the first call"
+            )
+        weights = Weights(*map(torch.Tensor.view, packed, _DTYPES))
+        for codes in (weights.w13, weights.w2):
+            vars(codes)["is_shuffled"] = True  # without it AITER runs kernels for plain weights
+        return weights
