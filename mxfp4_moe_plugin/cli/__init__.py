@@ -5,6 +5,7 @@ import sys
 import typer
 
 from mxfp4_moe_plugin.cli.bench import bench
+from mxfp4_moe_plugin.cli.convert import convert
 from mxfp4_moe_plugin.cli.demo import demo
 from mxfp4_moe_plugin.cli.tune import tune
 
@@ -17,6 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo)
+app.command()(convert)
 app.command()(tune)
 app.add_typer(bench, name="bench")
 

@@ -1,10 +1,10 @@
 import json
 from dataclasses import astuple
 
-import huggingface_hub
 import pytest
 
 from mxfp4_moe_plugin.tuning.models import model_geometries
+from tests.checkpoint.hub import serve_hub
 
 DEEPSEEK = {
     "n_routed_experts": 256,
@@ -44,13 +44,9 @@ def path(tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def hub(monkeypatch, path):
-    def download(name, file):
-        if (name, file) != ("org/model", "config.json"):
-            raise OSError("404 Client Error\n\nand many more lines")
-        return str(path)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+def hub(path, tmp_path_factory):
+    with serve_hub({"org/model": path.parent}, tmp_path_factory.mktemp("cache")):
+        yield
 
 
 def sizes(model, **ranks):
@@ -113,7 +109,7 @@ def test_a_bom_and_crlf(path):
     ("content", "message"),
     [
         (b"\x89\x00\xff", "not valid JSON"),
-        (b"[]", "not a model's config"),
+        (b"[]", "holds no JSON object"),
         (b'{"hidden_size": 768}', "none of n_routed_experts.*--experts"),
         (json.dumps(DEEPSEEK | {"hidden_size": "7168"}).encode(), "hidden_size must be a positive"),
     ],
@@ -129,7 +125,7 @@ def test_bad_configs(path, content, message):
     [
         ("./missing", "cannot read missing .No such file"),
         ("missing/config.json", "cannot read missing/config.json"),
-        ("org/typo", r"hub gave no config.json for it \(404 Client Error\); check the name"),
+        ("org/typo", r"hub gave no such model \(.*404.*\); check the name"),
     ],
 )
 def test_models_that_are_not_there(model, message):

@@ -1,0 +1,1 @@
+"""Writes a checkpoint again with MXFP4 routed experts, plain or shuffled."""

@@ -1,0 +1,132 @@
+"""The output folder. Files gather in a hidden folder within it, and config.json appears last."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from mxfp4_moe_plugin.checkpoint.reading.source import CONFIG
+
+WORK_FOLDER = ".mxfp4-moe-convert"
+# What is left of an overwritten model could change how the new one loads. All else stays.
+_MODEL_FILES = (
+    *(CONFIG, "*.safetensors", "*.safetensors.index.json", "*_config.json"),
+    *("tokenizer.*", "chat_template.*", "special_tokens_map.json", "added_tokens.json"),
+)
+_HARMLESS = {WORK_FOLDER, "lost+found"}  # a fresh volume has the latter
+
+
+class Destination:
+    """Use it inside `claimed`. The journal there lets a later run of the same `job` resume."""
+
+    def __init__(self, path: Path, job: str) -> None:
+        self.path = path
+        self._work = path / WORK_FOLDER
+        self.downloads = self._work / "downloads"
+        self._staged = self._work / "files"
+        self._journal: dict[str, Any] = {"job": job, "shards": {}, "is_publishing": False}
+
+    @contextmanager
+    def claimed(self, overwrite: bool) -> Iterator[None]:
+        """Lock the folder. A run that ends with nothing to resume leaves no trace."""
+        is_new = not self.path.exists()
+        self._work.mkdir(parents=True, exist_ok=True)
+        with (self._work / "lock").open("w") as lock:  # NFS locks only what is open for writing
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"another conversion is writing to {self.path}") from None
+            try:
+                self._resume(overwrite)
+                yield
+            except BaseException:
+                if not (self._work / "journal").exists():
+                    self._clean_up()
+                    if is_new:
+                        with suppress(OSError):
+                            self.path.rmdir()
+                raise
+            self._clean_up()
+
+    def record_of(self, file: str, version: str) -> Mapping[str, Any] | None:
+        """What was noted when `file` was finished from this `version` of its inputs, if it was."""
+        entry = self._journal["shards"].get(file)
+        path = self._staged / file
+        if self._journal["is_publishing"] and not path.exists():
+            path = self.path / file
+        is_whole = entry and path.exists() and path.stat().st_size == entry["size"]
+        return entry["record"] if is_whole and entry["version"] == version else None
+
+    @contextmanager
+    def create(self, file: str) -> Iterator[BinaryIO]:
+        if self._journal["shards"].pop(file, None):
+            self._save_journal()
+        with _durable(self._staging_path(file)) as stream:
+            yield stream
+
+    def note(self, file: str, version: str, record: Mapping[str, Any]) -> None:
+        size = (self._staged / file).stat().st_size
+        self._journal["shards"][file] = {"version": version, "size": size, "record": record}
+        self._save_journal()
+
+    def publish(self, files: Iterable[str]) -> None:
+        """Move `files` into place. From its first step to its last, the folder has no config."""
+        (self.path / CONFIG).unlink(missing_ok=True)
+        if not self._journal["is_publishing"]:
+            for old in (path for pattern in _MODEL_FILES for path in self.path.glob(pattern)):
+                if not old.is_dir():
+                    old.unlink()
+            self._journal["is_publishing"] = True
+            self._save_journal()
+        for file in sorted(files, key=lambda file: file == CONFIG):
+            if (staged := self._staging_path(file)).exists():  # or an earlier run has moved it
+                (self.path / file).parent.mkdir(parents=True, exist_ok=True)
+                staged.replace(self.path / file)
+
+    def _staging_path(self, file: str) -> Path:
+        """The config waits apart, so that the staged files are no model either."""
+        return self._work / "pending" if file == CONFIG else self._staged / file
+
+    def _resume(self, overwrite: bool) -> None:
+        try:
+            earlier = json.loads((self._work / "journal").read_bytes())
+        except (FileNotFoundError, ValueError):
+            earlier = None
+        if earlier and earlier["job"] == self._journal["job"]:
+            self._journal = earlier
+        elif earlier and not overwrite:
+            raise ValueError(
+                f"{self.path} holds an unfinished conversion of {earlier['job']}. Run that again "
+                "to finish it, or add --overwrite to discard it."
+            )
+        is_occupied = any(entry.name not in _HARMLESS for entry in self.path.iterdir())
+        if is_occupied and not overwrite and not self._journal["is_publishing"]:
+            raise ValueError(
+                f"{self.path} is not empty. Choose another folder, or add --overwrite to replace "
+                "the model in it."
+            )
+        if self._journal is not earlier:
+            (self._work / "journal").unlink(missing_ok=True)
+            for folder in (self._staged, self.downloads):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _clean_up(self) -> None:
+        shutil.rmtree(self._work, ignore_errors=True)  # NFS keeps a file that is still open
+
+    def _save_journal(self) -> None:
+        with _durable(self._work / "journal.new") as stream:
+            stream.write(json.dumps(self._journal).encode())
+        (self._work / "journal.new").replace(self._work / "journal")
+
+
+@contextmanager
+def _durable(path: Path) -> Iterator[BinaryIO]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())

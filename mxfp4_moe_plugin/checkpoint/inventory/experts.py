@@ -1,0 +1,113 @@
+"""Finds the routed experts among a checkpoint's tensors."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mxfp4_moe_plugin.checkpoint.encoding import MXFP4, PLAIN_FLOATS, Encoding
+from mxfp4_moe_plugin.checkpoint.formats import Format
+from mxfp4_moe_plugin.checkpoint.reading.sizes import Sizes
+from mxfp4_moe_plugin.checkpoint.reading.source import Header
+from mxfp4_moe_plugin.layouts.aiter import shuffled_scale_size
+from mxfp4_moe_plugin.mxfp4 import BLOCK
+
+FLOATS = ("BF16", "F16", "F32")
+CODES = ("U8", "I8", "F4")
+
+_PROJECTIONS = {
+    **dict.fromkeys(("gate_proj", "w1"), ("gate",)),
+    **dict.fromkeys(("up_proj", "w3"), ("up",)),
+    **dict.fromkeys(("gate_up_proj", "input_linear"), ("gate", "up")),
+    **dict.fromkeys(("down_proj", "w2", "output_linear"), ("down",)),
+}
+_ONE_EXPERT = re.compile(rf"(.+)\.experts\.(\d+)\.({'|'.join(_PROJECTIONS)})(?=\.)")
+_STACKED = re.compile(r"(.+)\.experts\.()(gate_up_proj|down_proj)")  # as in transformers 5
+_GRANITE = re.compile(r"(.+\.block_sparse_moe)\.()(input_linear|output_linear)(?=\.)")
+
+
+class Module(NamedTuple):
+    """A weight tensor and its scales: of one expert, or of all, stacked."""
+
+    name: str
+    expert: int | None  # None: stacked
+    projections: tuple[str, ...]  # of gate, up and down, in the order of its rows
+
+    def tensor(self, suffix: str) -> str:
+        if self.expert is None and self.name.endswith("_proj"):  # a bare parameter, not a module
+            return f"{self.name}_{suffix}".replace("_proj_weight", "_proj")
+        return f"{self.name}.{suffix}"
+
+
+@dataclass(frozen=True)
+class ExpertLayer:
+    """A layer's routed experts."""
+
+    name: str  # such as model.layers.3.mlp.experts
+    modules: list[Module]
+    encoding: Encoding
+    is_served: bool  # on our kernels
+    is_transposed: bool  # stacked as [E, K, N]
+
+    def weight(self, module: Module) -> str:
+        return module.tensor(self.encoding.weight_suffix)
+
+    def scale(self, module: Module) -> str | None:
+        suffix = self.encoding.scale_suffix
+        return module.tensor(suffix) if suffix else None
+
+    def tensors(self, module: Module) -> list[str]:
+        return [name for name in (self.weight(module), self.scale(module)) if name]
+
+
+def find_layers(
+    headers: Mapping[str, Header], stored_as: Format, sizes: Sizes
+) -> list[ExpertLayer]:
+    found: dict[str, dict[str, Module]] = defaultdict(dict)
+    for name in headers:
+        if match := _ONE_EXPERT.match(name) or _STACKED.match(name) or _GRANITE.match(name):
+            module = Module(match[0], int(match[2]) if match[2] else None, _PROJECTIONS[match[3]])
+            found[f"{match[1]}.experts"][module.name] = module
+    return [
+        _layer(name, list(modules.values()), headers, stored_as, sizes)
+        for name, modules in found.items()
+    ]
+
+
+def matrix_size(sizes: Sizes, projections: tuple[str, ...]) -> tuple[int, int]:
+    """The rows and columns of one expert's weights for these projections."""
+    if projections == ("down",):
+        return sizes.hidden, sizes.intermediate
+    return len(projections) * sizes.intermediate, sizes.hidden
+
+
+def mxfp4_shapes(
+    size: tuple[int, int], code_dtype: str, layout: str
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The shapes that headers give to the codes and the scales of a matrix of `size`."""
+    n, k = size
+    codes = (n, k if code_dtype == "F4" else k // 2)  # F4 counts values, not bytes
+    return codes, (n, k // BLOCK) if layout == "plain" else shuffled_scale_size(n, k // BLOCK)
+
+
+def _layer(
+    name: str, modules: list[Module], headers: Mapping[str, Header], stored_as: Format, sizes: Sizes
+) -> ExpertLayer:
+    # One module speaks for all: engines allow no mix, and any would show in the others' dtypes.
+    first = modules[0]
+    encoding = stored_as.encoding(first.name)
+    unquantised = headers.get(first.tensor("weight"))
+    if stored_as.is_mtp(name) and unquantised and unquantised.dtype in FLOATS:
+        encoding = PLAIN_FLOATS  # configs often forget to exclude it, and it rarely loads
+
+    # Either of a layer's two matrices may be square, but never both.
+    stacks = [
+        (headers[weight].shape[1:], matrix_size(sizes, module.projections))
+        for module in modules
+        if module.expert is None and (weight := module.tensor(encoding.weight_suffix)) in headers
+    ]
+    is_transposed = encoding.kind != MXFP4 and any(
+        shape != size and shape == size[::-1] for shape, size in stacks
+    )
+    return ExpertLayer(name, modules, encoding, stored_as.serves(name, encoding), is_transposed)
