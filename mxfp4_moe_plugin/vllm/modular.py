@@ -1,19 +1,24 @@
 """Our experts as a part of vLLM's modular kernel, between its dispatch and its combine."""
 
-from collections.abc import Callable
+import math
+import sys
 from typing import Any
 
 import torch
+from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
-from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
+    TopKWeightAndReduceDelegate,
+    TopKWeightAndReduceNoOP,
+)
 
 from mxfp4_moe_plugin.layer import Batch
+from mxfp4_moe_plugin.vllm.received import Run, run_batched, run_prefix
 
 Size = tuple[int, ...]
-Run = Callable[[Batch, torch.Tensor], object]
 
 
 def make_kernel(
@@ -23,33 +28,60 @@ def make_kernel(
     moe = layer.moe_config
     if moe.dp_size == 1 and not moe.moe_parallel_config.use_all2all_kernels:
         return None
-    tables = layer._expert_routing_tables()
-    return make_moe_kernel(quant_config, moe, Mxfp4MoeExperts, tables, experts_kwargs={"run": run})
+    if layer.quant_method.moe_kernel is not None:  # a reload: captured graphs use its tensors
+        return layer.quant_method.moe_kernel
+    return make_moe_kernel(
+        quant_config,
+        moe,
+        Mxfp4MoeBatchedExperts if moe.activation_format.is_batched else Mxfp4MoeExperts,
+        layer._expert_routing_tables(),
+        prepare_finalize_kwargs={"input_dtype": moe.in_dtype},
+        experts_kwargs={"run": run},
+    )
 
 
-class Mxfp4MoeExperts(mk.FusedMoEExpertsModular):
+class _Experts(mk.FusedMoEExpertsModular):
     """`run(batch, out)` brings its own weights: a layout may have more than vLLM's two tensors."""
 
-    expects_unquantized_inputs = True
-
     def __init__(
-        self,
-        moe_config: FusedMoEConfig,
-        quant_config: FusedMoEQuantConfig,
-        run: Run,
+        self, moe_config: FusedMoEConfig, quant_config: FusedMoEQuantConfig, run: Run, **sizes: int
     ) -> None:
-        super().__init__(moe_config, quant_config)
+        super().__init__(moe_config, quant_config, **sizes)
         self._run = run
-
-    @staticmethod
-    def activation_format() -> mk.FusedMoEActivationFormat:
-        return mk.FusedMoEActivationFormat.Standard
 
     def moe_problem_size(
         self, a1: torch.Tensor, w1: torch.Tensor, w2: torch.Tensor, topk_ids: torch.Tensor
     ) -> tuple[int, int, int, int, int]:
         rows = 2 * self.moe_config.intermediate_size_per_partition  # packed shapes do not tell
-        return len(w1), len(a1), rows, a1.shape[1], topk_ids.shape[1]
+        return len(w1), a1.shape[-2], rows, a1.shape[-1], topk_ids.shape[1]
+
+    def _most_tokens_sent(self) -> int:
+        """By all ranks in this step. They pad to one size for a graph, so it holds at replay."""
+        ranks = get_forward_context().dp_metadata if is_forward_context_available() else None
+        if ranks is None:
+            return sys.maxsize
+        each = math.ceil(int(ranks.num_tokens_across_dp_cpu.max()) / self.moe_config.sp_size)
+        return int(each * self.moe_config.ep_size)
+
+    @staticmethod
+    def _not_an_oracle_candidate(*unused: Any) -> bool:
+        """Only our method builds this class, after `options` has refused what it cannot run."""
+        return False
+
+    # The base class demands answers for vLLM's own search among its kernels.
+    _supports_activation = _supports_current_device = _not_an_oracle_candidate
+    _supports_no_act_and_mul = _supports_parallel_config = _not_an_oracle_candidate
+    _supports_quant_scheme = _not_an_oracle_candidate
+
+
+class Mxfp4MoeExperts(_Experts):
+    """Takes a row for each token, and gives its weighted sum. Padding has the id -1."""
+
+    expects_unquantized_inputs = True
+
+    @staticmethod
+    def activation_format() -> mk.FusedMoEActivationFormat:
+        return mk.FusedMoEActivationFormat.PaddedStandard
 
     def workspace_shapes(
         self, tokens: int, rows: int, hidden: int, *unused: Any
@@ -67,16 +99,45 @@ class Mxfp4MoeExperts(mk.FusedMoEExpertsModular):
         topk_weights: torch.Tensor,
         topk_ids: torch.Tensor,
         expert_map: torch.Tensor | None,
+        expert_tokens_meta: mk.ExpertTokensMetadata | None,
         **unused: Any,
     ) -> None:
-        self._run(Batch(hidden_states, topk_weights, topk_ids, expert_map), output)
+        batch = Batch(hidden_states, topk_weights, topk_ids, expert_map)
+        if expert_tokens_meta is not None and self.moe_config.use_mori_epv1_kernels:
+            count = expert_tokens_meta.expert_num_tokens  # it alone leaves its padding unmarked
+            run_prefix(self._run, batch, count, self._most_tokens_sent(), output)
+        else:
+            self._run(batch, output)
+
+
+class Mxfp4MoeBatchedExperts(_Experts):
+    """Takes each expert's rows apart, as low-latency all-to-alls give them. They weight and sum.
+
+    They refuse `expects_unquantized_inputs`, but our `quant_config` has them quantise nothing.
+    """
 
     @staticmethod
-    def _not_an_oracle_candidate(*unused: Any) -> bool:
-        """Only our method builds this class, after `options` has refused what it cannot run."""
-        return False
+    def activation_format() -> mk.FusedMoEActivationFormat:
+        return mk.FusedMoEActivationFormat.BatchedExperts
 
-    # The base class demands answers for vLLM's own search among its kernels.
-    _supports_activation = _supports_current_device = _not_an_oracle_candidate
-    _supports_no_act_and_mul = _supports_parallel_config = _not_an_oracle_candidate
-    _supports_quant_scheme = _not_an_oracle_candidate
+    def workspace_shapes(
+        self, capacity: int, rows: int, hidden: int, *unused: Any
+    ) -> tuple[Size, Size, Size]:
+        return (0,), (0,), (self.moe_config.num_local_experts, capacity, hidden)
+
+    def finalize_weight_and_reduce_impl(self) -> mk.TopKWeightAndReduce:
+        return TopKWeightAndReduceDelegate()
+
+    def apply(
+        self,
+        *,
+        output: torch.Tensor,
+        hidden_states: torch.Tensor,
+        topk_ids: torch.Tensor,
+        expert_tokens_meta: mk.ExpertTokensMetadata,
+        **unused: Any,
+    ) -> None:
+        # As a call of this many top-1 rows, it also gets the plan for its mean rows per expert.
+        most_rows = self._most_tokens_sent() * topk_ids.shape[1]
+        counts = expert_tokens_meta.expert_num_tokens[: len(hidden_states)]
+        run_batched(self._run, hidden_states, counts, most_rows, output)

@@ -6,7 +6,6 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat
 
 from mxfp4_moe_plugin.activation import Activation
 from mxfp4_moe_plugin.backends.base import Backend
@@ -14,6 +13,8 @@ from mxfp4_moe_plugin.backends.base import Backend
 _DROP_THE_FLAG = "drop --quantization mxfp4_moe"
 # These formats hold a running engine's parameters, and bypass the weight loaders.
 _PROCESSED_FORMATS = ("sharded_state", "runai_streamer_sharded", "tensorizer", "ipc_cache")
+# These exist for particular kernels of vLLM's, or for Intel GPUs.
+_OTHER_KERNELS_ALL_TO_ALLS = ("passthrough", "moonep", "alltoall_batched")
 
 
 def activation_of(moe: FusedMoEConfig) -> Activation:
@@ -67,12 +68,7 @@ def _layer_refusals(layer: RoutedExperts) -> Iterator[tuple[str, str]]:
         yield "fused shared experts", "set VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0"
     if moe.is_lora_enabled:
         yield "LoRA", "drop --enable-lora"
-    if (
-        moe.activation_format != FusedMoEActivationFormat.Standard
-        or parallel.use_passthrough_all2all
-        or parallel.use_mori_epv1_kernels
-        or parallel.use_mori_epv2_kernels
-    ):
+    if parallel.all2all_backend in _OTHER_KERNELS_ALL_TO_ALLS:
         remedy = "pass --all2all-backend allgather_reducescatter"
         yield f"the {parallel.all2all_backend} all-to-all backend", remedy
 
@@ -84,5 +80,7 @@ def _engine_refusals(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield f"--load-format {load_format}", "load the original safetensors checkpoint"
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
         yield "weight offloading", "drop --cpu-offload-gb and --offload-group-size"
+    if config.parallel_config.enable_elastic_ep:
+        yield "elastic expert parallelism", "drop --enable-elastic-ep"
     if getattr(overrides, "moe", None) is not None:
         yield "--quantization-config for MoE layers", "set MXFP4_MOE_PRECISION instead"

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.utils import set_weight_attrs
 
 from mxfp4_moe_plugin.layer import Packed, Weights
@@ -41,6 +42,7 @@ def store_packed(layer: torch.nn.Module, layout: Layout, packed: Packed) -> None
     The parameter objects stay, and so does their storage if it was packed in place: vLLM's
     direct reload views it as plain tensors again.
     """
+    _refuse_if_rearranged(layer)
     replacements = dict(zip(layout.tensor_names, packed, strict=True))
     storages = {tensor.untyped_storage().data_ptr() for tensor in packed}
     for field, name in NAMES.items():
@@ -55,3 +57,20 @@ def store_packed(layer: torch.nn.Module, layout: Layout, packed: Packed) -> None
 
 def packed_weights(layer: torch.nn.Module, layout: Layout) -> Packed:
     return tuple(getattr(layer, NAMES[field]) for field in layout.tensor_names)
+
+
+def _refuse_if_rearranged(layer: torch.nn.Module) -> None:
+    """vLLM reloads each expert into its first place, but goes on routing to its present one."""
+    moe: Any = layer.moe_config
+    if not moe.moe_parallel_config.enable_eplb:
+        return
+    runner = get_current_vllm_config().compilation_config.static_forward_context[layer.layer_name]
+    places = runner.eplb_state.logical_to_physical_map  # of each expert's copies, or -1
+    if places is None:  # the first load
+        return
+    experts = torch.arange(len(places), device=places.device)[:, None]
+    if ((places >= 0) & (places % moe.num_logical_experts != experts)).any():
+        raise ValueError(
+            f"{layer.layer_name}: weights cannot be reloaded once load balancing has moved "
+            "experts. Restart the server with the new weights, or run it without --enable-eplb."
+        )

@@ -24,9 +24,13 @@ def engine(folder, environment=(), **options):
     from vllm.distributed import cleanup_dist_env_and_memory
 
     with mock.patch.dict(os.environ, environment):
+        llm = None
         try:
-            yield LLM(str(folder), **SMALL_ENGINE | options)
+            llm = LLM(str(folder), **SMALL_ENGINE | options)
+            yield llm
         finally:
+            if llm and llm.llm_engine.vllm_config.parallel_config.world_size > 1:
+                llm.llm_engine.engine_core.shutdown()  # ends the ranks' processes
             cleanup_dist_env_and_memory()
             envs.disable_envs_cache()
 

@@ -42,6 +42,8 @@ def test_layer_options(options, message):
         ("load_config.load_format", "sharded_state", "--load-format sharded_state"),
         ("offload_config.uva.cpu_offload_gb", 1, "weight offloading"),
         ("parallel_config.all2all_backend", "passthrough", "the passthrough all-to-all backend"),
+        ("parallel_config.all2all_backend", "moonep", "the moonep all-to-all backend"),
+        ("parallel_config.enable_elastic_ep", True, "drop --enable-elastic-ep"),
     ],
 )
 @on_cpu
