@@ -1,0 +1,84 @@
+"""Renders the chart and the Compose file with the real tools. No cluster or daemon is involved."""
+
+import json
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import yaml
+
+from tests.deploy.tools import tool
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "deploy/helm/mxfp4-moe"
+EXAMPLES = {path.stem: path for path in sorted(ROOT.glob("deploy/helm/examples/*.yaml"))}
+SERVE_FILES = {path.stem: path for path in sorted(ROOT.glob("configs/serve/*.yaml"))}
+SERVICES = ["vllm-cuda", "vllm-rocm", "sglang-cuda", "sglang-rocm"]
+
+
+class RefusedError(Exception):
+    pass
+
+
+def _run(name, *arguments, environment=(), text=None):
+    """In an empty home, so that the user's variables, cluster and daemon play no part."""
+    with tempfile.TemporaryDirectory() as home:
+        result = subprocess.run(
+            [tool(name), *arguments],
+            env={"HOME": home, **dict(environment)},
+            input=text,
+            capture_output=True,
+            text=True,
+        )
+    if result.returncode:
+        raise RefusedError(result.stdout + result.stderr)
+    return result.stdout
+
+
+def helm(*arguments, text=None):
+    return _run("helm", *arguments, text=text)
+
+
+def chart(example=None, **values):
+    """The objects of a release named "llm"."""
+    files = ["--values", EXAMPLES[example]] if example else []
+    values = values if example else {"image": "image:tag", "model": "org/model", **values}
+    manifests = helm("template", "llm", CHART, *files, "--values", "-", text=json.dumps(values))
+    return list(filter(None, yaml.safe_load_all(manifests)))
+
+
+def of_kind(objects, kind):
+    return [found for found in objects if found["kind"] == kind]
+
+
+def pods(objects):
+    """The pod template of each node of one server."""
+    for deployment in of_kind(objects, "Deployment"):
+        return [deployment["spec"]["template"]]
+    (group,) = (
+        found["spec"]["leaderWorkerTemplate"] for found in of_kind(objects, "LeaderWorkerSet")
+    )
+    return [group["leaderTemplate"], *[group["workerTemplate"]] * (group["size"] - 1)]
+
+
+def container(pod):
+    (only,) = pod["spec"]["containers"]
+    return only
+
+
+def variables(pod):
+    entries = container(pod)["env"]
+    found = {entry["name"]: entry.get("value", entry.get("valueFrom")) for entry in entries}
+    assert len(found) == len(entries)
+    return found
+
+
+def compose(dot_env=None, **environment):
+    """The services, from a copy of the file: the checkout may hold the user's own .env."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = shutil.copy(ROOT / "deploy/compose.yaml", folder)
+        if dot_env is not None:
+            Path(folder, ".env").write_bytes(dot_env.encode())
+        arguments = ("--file", file, "--profile", "*", "config", "--format", "json")
+        return json.loads(_run("docker-compose", *arguments, environment=environment))["services"]
