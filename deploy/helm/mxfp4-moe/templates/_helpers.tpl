@@ -1,0 +1,76 @@
+{{- define "mxfp4-moe.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "mxfp4-moe.labels" -}}
+{{ include "mxfp4-moe.selector" . }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
+{{- end }}
+
+{{/* A scalar as a quoted string. `quote` alone would write 1048576 as 1.048576e+06. */}}
+{{- define "mxfp4-moe.text" -}}
+{{ ternary . (toJson .) (kindIs "string" .) | quote }}
+{{- end }}
+
+{{/* The path of the serve file in the image, once it is known to suit the other values. */}}
+{{- define "mxfp4-moe.serveConfig" -}}
+{{- $name := .serveConfig | base | trimSuffix ".yaml" -}}
+{{- $gpus := mul .gpu.count .nodes -}}
+{{- $family := ternary "mi" "h" (eq .gpu.vendor "amd") -}}
+{{- if ne .engine "vllm" -}}
+  {{- fail "serveConfig names a file for vLLM; give SGLang's flags in args" -}}
+{{- end -}}
+{{- if not (contains (printf "-%dx%s" $gpus $family) $name) -}}
+  {{- fail (printf "serveConfig %s is not for %d %s GPUs; choose another file of configs/serve, or set gpu.vendor, gpu.count and nodes to match" $name $gpus .gpu.vendor) -}}
+{{- end -}}
+configs/serve/{{ $name }}.yaml
+{{- end }}
+
+{{/* The entry point's arguments. LeaderWorkerSet sets the LWS_ variables in each pod. */}}
+{{- define "mxfp4-moe.args" -}}
+{{- $args := list .Values.engine (required "set model to a hub name or a folder under /models" .Values.model) -}}
+{{- if .Values.serveConfig -}}
+  {{- $args = concat $args (list "--config" (include "mxfp4-moe.serveConfig" .Values)) -}}
+{{- else -}}
+  {{- $args = concat $args (list "--tensor-parallel-size" .Values.gpu.count "--pipeline-parallel-size" .Values.nodes) -}}
+{{- end -}}
+{{- if gt (int .Values.nodes) 1 -}}
+  {{- $args = concat $args (list "--nnodes" .Values.nodes "--node-rank" "$(LWS_WORKER_INDEX)") -}}
+  {{- if eq .Values.engine "sglang" -}}
+    {{- $args = concat $args (list "--dist-init-addr" "$(LWS_LEADER_ADDRESS):29501" "--dist-timeout" .Values.startupSeconds) -}}
+  {{- else -}}
+    {{- $args = concat $args (list "--master-addr" "$(LWS_LEADER_ADDRESS)") -}}
+    {{- $args = concat $args (list "--distributed-timeout-seconds" .Values.startupSeconds "--cpu-distributed-timeout-seconds" .Values.startupSeconds) -}}
+    {{- if eq .role "worker" }}{{ $args = append $args "--headless" }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+{{- range concat $args .Values.args }}
+- {{ include "mxfp4-moe.text" . }}
+{{- end }}
+{{- end }}
+
+{{- define "mxfp4-moe.env" -}}
+{{- $engine := upper .engine -}}
+{{- $plain := dict "PREFLIGHT" (ternary "1" "0" .preflight) -}}
+{{- if eq .engine "vllm" }}{{ $_ := set $plain "VLLM_ENGINE_READY_TIMEOUT_S" .startupSeconds }}{{ end -}}
+{{- if eq .gpu.vendor "amd" -}}
+  {{- $_ := set $plain (ternary "VLLM_ROCM_USE_AITER" "SGLANG_USE_AITER" (eq .engine "vllm")) "1" -}}
+{{- end -}}
+{{- $sourced := dict (printf "%s_HOST_IP" $engine) (dict "fieldRef" (dict "fieldPath" "status.podIP")) -}}
+{{- range $name, $secret := dict "HF_TOKEN" .secrets.hubToken "API_KEY" .secrets.apiKey -}}
+  {{- if $secret.name }}{{ $_ := set $sourced $name (dict "secretKeyRef" $secret) }}{{ end -}}
+{{- end -}}
+{{- range $name, $value := .env -}}
+  {{- $_ := set $plain $name $value }}{{ $_ = unset $sourced $name -}}
+{{- end -}}
+{{- range $name, $source := $sourced }}
+- name: {{ $name }}
+  valueFrom: {{- toYaml $source | nindent 4 }}
+{{- end }}
+{{- range $name, $value := $plain }}
+- name: {{ quote $name }}
+  value: {{ include "mxfp4-moe.text" $value }}
+{{- end }}
+{{- end }}

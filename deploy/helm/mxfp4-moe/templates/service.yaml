@@ -1,0 +1,12 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name | quote }}
+  labels: {{- include "mxfp4-moe.labels" . | nindent 4 }}
+spec:
+  type: {{ .Values.service.type }}
+  selector:
+    {{- include "mxfp4-moe.selector" . | nindent 4 }}
+    app.kubernetes.io/component: server
+  ports:
+    - { name: http, port: {{ .Values.service.port }}, targetPort: http }

@@ -1,0 +1,92 @@
+"""Every command line that we ship, through the entry point and the engine's own parser."""
+
+import re
+import runpy
+from contextlib import chdir
+from typing import NamedTuple
+
+import pytest
+
+from tests.deploy.memory import Machine
+from tests.deploy.rendering import ROOT, SERVE_FILES, chart, compose, container, pods
+from tests.vllm.worker import on_cpu
+
+plan_launch = runpy.run_path(str(ROOT / "deploy/start.py"))["plan_launch"]
+
+LEADER = "llm-nodes-0.llm-nodes.default"
+SHARED = {name: {"source": {"emptyDir": {}}} for name in ("models", "cache")}
+IN_A_CONTAINER = {"quantization": "mxfp4_moe", "host": "0.0.0.0", "port": 8000}
+
+
+class Case(NamedTuple):
+    command: list[str]
+    expected: dict  # by the names that the engine's parser gives
+
+
+def launched(arguments, environment=(), **expected):
+    return Case(plan_launch(arguments, dict(environment)).server, IN_A_CONTAINER | expected)
+
+
+def node_arguments(example=None, **values):
+    """For each node, after Kubernetes has put in the variables that LeaderWorkerSet gives."""
+    return [
+        [
+            word.replace("$(LWS_WORKER_INDEX)", str(rank)).replace("$(LWS_LEADER_ADDRESS)", LEADER)
+            for word in container(pod)["args"]
+        ]
+        for rank, pod in enumerate(pods(chart(example, **values)))
+    ]
+
+
+def service_arguments(engine, dot_env):
+    services = [found for name, found in compose(dot_env).items() if name.startswith(engine)]
+    return [service["entrypoint"][2:] + service["command"] for service in services]
+
+
+def serve_file_cases():
+    for name, path in SERVE_FILES.items():
+        machine = Machine.named(name.rpartition("-")[2])
+        sizes = {"tensor_parallel_size": machine.ranks, "pipeline_parallel_size": machine.stages}
+        expected = {"quantization": "mxfp4_moe", "host": "127.0.0.1", **sizes}
+        yield Case(["vllm", "serve", "--config", str(path)], expected)
+        gpu = {"vendor": "amd" if "mi" in machine.gpu else "nvidia", "count": machine.ranks}
+        values = {"serveConfig": name, "gpu": gpu, "nodes": machine.stages, "volumes": SHARED}
+        for arguments in node_arguments(**values):
+            yield launched(arguments, model_tag="org/model", nnodes=machine.stages, **sizes)
+
+
+@pytest.fixture
+def vllm_cases():
+    cases = list(serve_file_cases())
+    example = (ROOT / "deploy/.env.example").read_text()
+    for dot_env in (example, re.sub("#(?=ENGINE_ARGS)", "", example)):
+        cases += [launched(a, tensor_parallel_size=8) for a in service_arguments("vllm", dot_env)]
+    (one_node,) = node_arguments("one-node")
+    cases.append(launched(one_node, tensor_parallel_size=8, reasoning_parser="deepseek_r1"))
+    (stock,) = node_arguments(args=["--quantization", "quark"], gpu={"count": 4})
+    cases.append(launched(stock, quantization="quark", tensor_parallel_size=4))
+    for nodes in (node_arguments("multi-node"), node_arguments(nodes=3, volumes=SHARED)):
+        for rank, arguments in enumerate(nodes):
+            group = {"nnodes": len(nodes), "node_rank": rank, "master_addr": LEADER}
+            sizes = {"tensor_parallel_size": 8, "pipeline_parallel_size": len(nodes)}
+            cases.append(launched(arguments, headless=rank > 0, **group, **sizes))
+    return cases
+
+
+@on_cpu
+def test_vllm(vllm_cases):
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.model_executor.layers.quantization import get_quantization_config
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser, serve = FlexibleArgumentParser(), ServeSubcommand()
+    serve.subparser_init(parser.add_subparsers(dest="subparser"))
+    for command, expected in vllm_cases:
+        with chdir(ROOT):  # the image's working folder holds configs/serve too
+            try:
+                parsed = parser.parse_args(command[1:])
+            except SystemExit:
+                pytest.fail(f"vLLM refuses {command}")
+        serve.validate(parsed)
+        assert {name: getattr(parsed, name) for name in expected} == expected, command
+        assert get_quantization_config(parsed.quantization)  # the parser takes any name
