@@ -1,92 +1,12 @@
 """`mxfp4-moe bench`."""
 
-import json
-import signal
-from typing import Annotated
-
 import typer
 
-from mxfp4_moe_plugin.cli import options
-from mxfp4_moe_plugin.settings import Settings
-from mxfp4_moe_plugin.tuning.contenders import OURS, PEERS, choose_contenders
-from mxfp4_moe_plugin.tuning.workloads import DEFAULT_TOKENS, choose_workloads
+from mxfp4_moe_plugin.cli.bench_accuracy import accuracy
+from mxfp4_moe_plugin.cli.bench_layer import layer
+from mxfp4_moe_plugin.cli.bench_serve import serve
 
-bench = typer.Typer(help="Measure speed on this GPU.", no_args_is_help=True)
-
-
-@bench.command()
-def layer(
-    shape: options.Shapes = None,
-    experts: options.Experts = None,
-    hidden: options.Hidden = None,
-    intermediate: options.Intermediate = None,
-    top_k: options.TopK = None,
-    ep: options.ExpertRanks = None,
-    tokens: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="COUNTS",
-            help=f"Batch sizes. Default for a chosen layer: {','.join(map(str, DEFAULT_TOKENS))}.",
-        ),
-    ] = None,
-    routing: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="KINDS",
-            help="uniform (default), or skewed: half the tokens go to the same few experts.",
-        ),
-    ] = None,
-    precision: Annotated[
-        str | None,
-        typer.Option(help="Ours: bf16, fp8 or mxfp4. Default: MXFP4_MOE_PRECISION, else bf16."),
-    ] = None,
-    peers: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAMES",
-            help=f"Stock vLLM backends: {', '.join(PEERS)}; or none. Default: those of our "
-            "precision.",
-        ),
-    ] = None,
-    jobs: options.Jobs = None,
-    timeout: Annotated[
-        int,
-        typer.Option(min=1, help="Seconds that a process may take to import, compile or time."),
-    ] = 600,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print JSON, and send the table to standard error.")
-    ] = False,
-) -> None:
-    """Time one MoE layer beside stock vLLM's backends and the hardware's floor.
-
-    All get the same random weights, inputs and routing, with SiLU. Without options it runs the
-    seven DeepSeek-V3 shapes of GPU MODE's amd-moe-mxfp4 task. Lists are separated by commas.
-    The exit status is 1 if our own layer fails.
-    """
-    geometries = options.geometries(shape, experts, hidden, intermediate, top_k, ep)
-    workloads = choose_workloads(geometries, _counts(tokens), options.items(routing))
-    settings = Settings.from_env()  # a bad variable is refused here, not in every process
-    contenders = choose_contenders(options.precision(precision, settings), options.items(peers))
-
-    from rich.console import Console
-
-    from mxfp4_moe_plugin.tuning import benchmark, report
-    from mxfp4_moe_plugin.tuning.gpu import find_gpu
-
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
-    gpu = find_gpu()
-    results = benchmark.run(
-        gpu, workloads, contenders, jobs=jobs, timeout=timeout, progress=options.show_progress
-    )
-    if as_json:
-        typer.echo(json.dumps(report.document(gpu, results), indent=2, allow_nan=False))
-    Console(stderr=as_json).print(report.table(gpu, results))
-    if any(result.failure for result in results if result.contender.name == OURS):
-        raise typer.Exit(1)
-
-
-def _counts(values: list[str] | None) -> list[int]:
-    items = options.items(values)
-    if not all(item.isdecimal() and int(item) > 0 for item in items):
-        raise ValueError(f"--tokens takes positive counts such as 1,16,512, not {','.join(items)}")
-    return [int(item) for item in items]
+bench = typer.Typer(help="Measure speed and accuracy against stock.", no_args_is_help=True)
+bench.command()(layer)
+bench.command()(serve)
+bench.command()(accuracy)

@@ -1,0 +1,93 @@
+"""`mxfp4-moe bench accuracy`."""
+
+import math
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mxfp4_moe_plugin.cli import bench_shared as shared
+from mxfp4_moe_plugin.cli.options import show_progress
+
+
+def accuracy(
+    model: shared.Model = None,
+    url: shared.Url = None,
+    engine: shared.Engine = None,
+    flags: shared.Flags = None,
+    baseline_model: shared.BaselineModel = None,
+    baseline_flags: shared.BaselineFlags = None,
+    baseline_url: shared.BaselineUrl = None,
+    baseline_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A baseline that --save wrote.")
+    ] = None,
+    no_baseline: shared.NoBaseline = False,
+    save: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Save the baseline's answers, or the only server's."),
+    ] = None,
+    prompts: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help='One prompt to a line, or .jsonl or .json with strings or {"prompt": ...}. '
+            "Default: built-in ones.",
+        ),
+    ] = None,
+    max_drift: Annotated[
+        float, typer.Option(min=0, help="Limit of the log-probabilities' mean difference.")
+    ] = 0.1,
+    min_agreement: Annotated[
+        float, typer.Option(min=0, max=1, help="Least share of equal likeliest tokens.")
+    ] = 0.9,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Compare a server's log-probabilities with a baseline's, as a gate for a roll-out.
+
+    Starts MODEL without the plugin and with it, or asks running servers, or reads a saved
+    baseline. The exit status is 1 if the candidate is beyond the limits or cannot be asked.
+    """
+    from mxfp4_moe_plugin.serving.accuracy import ask_baseline, judge
+    from mxfp4_moe_plugin.serving.baseline_file import read_baseline
+    from mxfp4_moe_plugin.serving.drift import Limits
+    from mxfp4_moe_plugin.serving.prompts import BUILT_IN, read_prompts
+    from mxfp4_moe_plugin.serving.servers import check_reachable
+    from mxfp4_moe_plugin.serving.sides import choose_sides
+
+    if not math.isfinite(max_drift + min_agreement):
+        raise ValueError("--max-drift and --min-agreement must be finite numbers")
+    if baseline_file and (prompts or save):
+        raise ValueError(
+            "--baseline-file holds its prompts already; leave out --prompts and --save"
+        )
+    sides = choose_sides(
+        model,
+        url,
+        engine=engine,
+        flags=flags,
+        baseline_model=baseline_model,
+        baseline_flags=baseline_flags,
+        baseline_url=baseline_url,
+        wants_baseline=not (no_baseline or baseline_file),
+    )
+    if len(sides) == 1 and not (baseline_file or save):
+        raise ValueError(
+            "there is nothing to compare with: give --baseline-url, --baseline-model or "
+            "--baseline-file, or keep this server as a baseline with --save"
+        )
+    if save and (save := shared.checked_output("--save", save)).exists():
+        raise ValueError(f"--save: {save} exists; choose another name, or delete it first")
+
+    with shared.tidy_exit():
+        check_reachable(sides)
+        if baseline_file:
+            baseline = read_baseline(Path(os.path.expanduser(baseline_file)))
+        else:
+            texts = read_prompts(Path(os.path.expanduser(prompts or BUILT_IN)))
+            baseline = ask_baseline(sides.pop(0), texts, save, show_progress)
+        candidate = sides[0] if sides else None
+        report = judge(baseline, candidate, Limits(max_drift, min_agreement), show_progress)
+    shared.show(report.table(), report.document(), as_json)
+    if report.passed is False:
+        raise typer.Exit(1)
