@@ -1,5 +1,6 @@
 """`mxfp4-moe tune` from end to end, with real processes and a scripted backend."""
 
+import importlib
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ from mxfp4_moe_plugin.cli import main
 from mxfp4_moe_plugin.plans.file import parse
 from mxfp4_moe_plugin.settings import Settings
 from mxfp4_moe_plugin.tuning import gpu, tuner
+from tests.forking import forked_subprocesses
 from tests.samples import LAYER, plan_entry
 from tests.tuning import scripted
 from tests.tuning.test_processes import is_alive, wait_until
@@ -34,6 +36,7 @@ def output(tmp_path):
 @pytest.fixture
 def tune(monkeypatch, tmp_path):
     """Runs the command in this process. Returns its status or its error message."""
+    importlib.import_module("torch._inductor.config")  # or each forked worker would
     scripted.install(monkeypatch)
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.chdir(tmp_path)
@@ -42,7 +45,7 @@ def tune(monkeypatch, tmp_path):
     def run(arguments=SIZES, candidates=GOOD_PLANS):
         monkeypatch.setenv(scripted.CANDIDATES, candidates)
         monkeypatch.setattr(sys, "argv", ["mxfp4-moe", "tune", *arguments.split()])
-        with pytest.raises(SystemExit) as stopped:
+        with forked_subprocesses(), pytest.raises(SystemExit) as stopped:
             main()
         return stopped.value.code
 
@@ -145,6 +148,7 @@ def test_a_layer_that_cannot_start_costs_the_others_nothing(tune, output, capsys
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "terminated"])
 def test_an_interrupted_run_resumes(tune, output, capsys, tmp_path_factory, how):
+    """Its first run is not forked, so it also shows that a task carries all that a worker needs."""
     old = json.dumps({"version": 1, "entries": []})
     output.write_text(old)
     script = f"from {scripted.__name__} import run_command; run_command()"

@@ -1,17 +1,21 @@
-"""`mxfp4-moe demo` as a user runs it, with real servers."""
+"""`mxfp4-moe demo` as a user runs it, with real servers.
+
+The first test starts every process from nothing. The others fork theirs, to spare the imports.
+"""
 
 import os
 import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
 
 from mxfp4_moe_plugin.demo.server import ServerError, serve
 from mxfp4_moe_plugin.demo.target import CPU_TRIAL
+from tests.vllm.worker import on_fresh_cpu
 
 DEMO = "from mxfp4_moe_plugin.cli import main; main()"
 # Each expert gets its neighbour's down projection, in the served checkpoint alone.
@@ -46,8 +50,9 @@ def demo(scratch, prelude="", **variables):
 def server_of(process):
     while process.poll() is None:
         for child in psutil.Process(process.pid).children():
-            if "serve" in child.cmdline():
-                return child
+            with suppress(ProcessLookupError):
+                if os.getsid(child.pid) == child.pid:  # only the server leads a session
+                    return child
         time.sleep(0.1)
     pytest.fail(f"the demo started no server:\n{process.stdout.read()}")
 
@@ -68,6 +73,7 @@ def test_it_agrees_shows_the_plans_and_stops_the_server(scratch):
     assert not server.is_running()
 
 
+@on_fresh_cpu
 def test_wrong_experts_make_it_fail_even_under_the_wider_limit_of_fp8(scratch):
     with demo(scratch, WRONG_EXPERTS, MXFP4_MOE_PRECISION="fp8") as process:
         output, _ = process.communicate()
@@ -78,6 +84,7 @@ def test_wrong_experts_make_it_fail_even_under_the_wider_limit_of_fp8(scratch):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@on_fresh_cpu
 def test_an_interruption_leaves_no_server(scratch, number):
     with demo(scratch) as process:
         server = server_of(process)
@@ -89,6 +96,7 @@ def test_an_interruption_leaves_no_server(scratch, number):
     assert not server.is_running()
 
 
+@on_fresh_cpu
 def test_a_bad_variable_is_reported_before_a_server_starts(scratch):
     with demo(scratch, MXFP4_MOE_VERIFY="sometimes") as process:
         output, _ = process.communicate()
@@ -103,6 +111,7 @@ def test_without_vllm_it_names_the_extra(scratch):
     assert "pip install 'mxfp4-moe-plugin[vllm]'" in output
 
 
+@on_fresh_cpu
 def test_a_server_that_fails_shows_its_log(tmp_path):
     with (
         pytest.raises(ServerError, match=r"(?s)ended with status 2.*--no-such-flag"),
