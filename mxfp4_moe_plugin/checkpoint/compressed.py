@@ -39,6 +39,18 @@ def encoding_of(rule: Rule) -> Encoding:
     )
 
 
+def is_transformed(config: Mapping[str, Any], module: str) -> bool:
+    """Whether the linear `module`'s input or output has to be rotated at run time."""
+    groups = (config.get("transform_config") or {}).get("config_groups") or {}
+    return any(
+        use.get("location") in ("input", "output")
+        and ("Linear" in use["targets"] or names(use["targets"], module))
+        and not names(use.get("ignore") or [], module)
+        for group in groups.values()
+        for use in group.get("apply") or []
+    )
+
+
 def _kind(spec: Rule) -> str:
     bits, size = spec.get("num_bits"), spec.get("group_size")
     if spec.get("type") != "float":

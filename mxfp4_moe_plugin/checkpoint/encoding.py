@@ -19,7 +19,7 @@ class Encoding:
     scale_suffix: str | None = "weight_scale"  # None: there are no scales
     activations: str = "bf16"  # the declared precision of the module's input: bf16, fp8 or mxfp4
     block: Block | None = None  # FP8: the rows and columns under a scale. None: a row, or all
-    has_input_scale: bool = False  # `M.input_scale` exists. We scale inputs as they come instead
+    has_input_scale: bool = False  # `M.input_scale` holds a static scale for the input
 
     @property
     def is_readable(self) -> bool:

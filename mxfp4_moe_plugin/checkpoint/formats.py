@@ -11,7 +11,6 @@ from mxfp4_moe_plugin.checkpoint.scheme import METHOD, Scheme
 from mxfp4_moe_plugin.mxfp4 import BLOCK
 
 _EXPORTERS = {"quark": quark, "compressed-tensors": compressed}
-_DEEPSEEK_V4 = ("deepseek_v4", "deepseek_v41")
 _ROUTED = re.compile(r"\.experts(\.|$)|\.block_sparse_moe\.(input|output)_linear$")
 _LAYER_INDEX = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _MTP = re.compile(r"(^|\.)mtp(_\w+)?\.")
@@ -91,17 +90,18 @@ class Format:
         """Whether `module` is, or is part of, routed experts that run on our kernels.
 
         Excluded experts keep their own method, and so do an MTP layer's unless they are MXFP4.
-        An engine that renames modules passes the `encoding` that it has found for this one.
+        An engine that renames modules passes the `encoding` that it has found for these experts.
         """
-        kind = (encoding or self.encoding(module)).kind
-        if not is_routed(module) or kind != self.experts.kind:
+        if encoding is None and not is_routed(module):
+            return False
+        if (encoding or self.encoding(module)).kind != self.experts.kind:
             return False
         return not (self.is_lossy and self.is_mtp(module))
 
     def is_mtp(self, module: str) -> bool:
         """Whether `module` belongs to a multi-token-prediction layer."""
         index = _LAYER_INDEX.search(module)
-        is_past_the_last = bool(index and self.layers and int(index[1]) >= self.layers)
+        is_past_the_last = bool(index and self.layers is not None and int(index[1]) >= self.layers)
         return is_past_the_last or _MTP.search(module) is not None
 
 
@@ -151,7 +151,10 @@ def _most_compact(encodings: list[Encoding]) -> Encoding:
 
 
 def _fp8_or_native(scheme: Scheme, model: Mapping[str, Any]) -> Format:
-    config, is_v4 = scheme.config, model.get("model_type") in _DEEPSEEK_V4
+    config = scheme.config
+    is_v4 = any(
+        str(name).startswith("deepseek_v4") for name in (model.get("model_type"), scheme.base)
+    )
     block = (1, BLOCK) if scheme.base == "mxfp8" else config.get("weight_block_size")
     fp8 = Encoding(
         FP8,

@@ -72,7 +72,7 @@ class ExpertLoader:
 
     `experts` gives the checkpoint's expert id for each local slot. Targets may be wider than the
     share; the padding is left alone, and must be zero. With a `shared_prefix`, the shared expert
-    of that name fills the slot after the last routed one.
+    of that name fills the slot after the last routed one, or its parts fill `shared_slots`.
 
     Tensors may come in any order. Those that are not MXFP4 are quantised on the target's device
     at once, but for an FP8 weight whose scale has yet to come: its share waits in host memory.
@@ -85,13 +85,15 @@ class ExpertLoader:
         rank: int = 0,
         ranks: int = 1,
         shared_prefix: str | None = None,
+        shared_slots: int = 1,
     ) -> None:
         self._stored = stored
         self._sources = {
             slot: _Source(f"{stored.prefix}.{id_}", stored.layout) for slot, id_ in experts.items()
         }
         if shared_prefix is not None:  # checkpoints shuffle only the routed experts
-            self._sources[len(experts)] = _Source(shared_prefix, "plain")
+            for slot in range(len(experts), len(experts) + shared_slots):
+                self._sources[slot] = _Source(shared_prefix, "plain")
         share = padded_share(stored.intermediate, ranks)
         self._start, self._stop = rank * share, (rank + 1) * share
         self._begin()
@@ -103,6 +105,11 @@ class ExpertLoader:
     def load(self, part: Part, tensor: torch.Tensor, weights: Weights) -> None:
         """Store `tensor`, which is `part` as the checkpoint has it, in `weights`."""
         is_rehearsal = weights.w13.is_meta  # engines rehearse a reload, and count what is copied
+        if part.is_scale and self._stored.encoding.scale_suffix is None:
+            raise ValueError(
+                f"{self._name(part._replace(is_scale=False))} has scales, but config.json declares "
+                "it unquantised. Check its quantization_config."
+            )
         if self._stored.encoding.kind == MXFP4:
             self._load_mxfp4(part, tensor, weights)
         elif is_rehearsal:

@@ -68,10 +68,6 @@ def mxfp4_config(exclude: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def declares_mxfp4(config: Mapping[str, Any]) -> bool:
-    return any(encoding_of(rule).kind == MXFP4 for rule in rules(config))
-
-
 def _stages(spec: Any) -> list[Rule]:
     """Quark gives a tensor's quantisation as one stage or as a list of them."""
     return spec if isinstance(spec, list) else [spec] if spec else []

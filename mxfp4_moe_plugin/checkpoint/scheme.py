@@ -35,6 +35,9 @@ class Scheme:
         marker = _checked_marker(config.pop(METHOD, None))
         return cls(config | {"quant_method": marker["base"]}, marker["layout"])
 
+    def renamed(self, base: str) -> "Scheme":
+        return Scheme(self.config | {"quant_method": base}, self.layout)
+
     def to_config(self) -> dict[str, Any]:
         """The `quantization_config` to store. Only a shuffled checkpoint carries the marker."""
         if self.layout == "plain":

@@ -54,11 +54,11 @@ def compare(
     decoded_checkpoint: Path, completions: Sequence[Completion], precision: str = "bf16"
 ) -> Agreement:
     """Score the same tokens with transformers, in float32 on the CPU."""
-    from transformers import DeepseekV3ForCausalLM
+    from transformers import AutoModelForCausalLM
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
-    model = DeepseekV3ForCausalLM.from_pretrained(
+    model = AutoModelForCausalLM.from_pretrained(
         decoded_checkpoint, dtype=torch.float32, experts_implementation="eager"
     )
     prefill, decode = [], []

@@ -22,6 +22,14 @@ VOCABULARY, HIDDEN, LAYERS, EXPERTS = 256, 256, 3, 16
 _HEADS, _KV_RANK, _NOPE, _ROPE, _VALUE = 16, 512, 128, 64, 128
 _Q_RANK, _DENSE_INTERMEDIATE = 128, 512
 _GAIN = 0.8  # of a matrix, on the size of its input
+_MTP_SIZES = {
+    "embed_tokens.weight": (VOCABULARY, HIDDEN),
+    "enorm.weight": (HIDDEN,),
+    "hnorm.weight": (HIDDEN,),
+    "eh_proj.weight": (HIDDEN, 2 * HIDDEN),
+    "shared_head.norm.weight": (HIDDEN,),
+    "shared_head.head.weight": (VOCABULARY, HIDDEN),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class TinyModel:
     mxfp4_dense: bool = True  # the dense and shared MLPs too, as in AMD's checkpoints
     intermediate: int = 256
     seed: int = 0
+    has_mtp: bool = False  # a multi-token-prediction layer follows the last
 
     def write(self, folder: Path) -> None:
         """Write the checkpoint that vLLM serves."""
@@ -41,20 +50,22 @@ class TinyModel:
         """Write the same weights in bfloat16, which holds MXFP4 values exactly."""
         tensors = {
             name: dequantize(*quantize(weight)).bfloat16() if self._is_mxfp4(name) else weight
-            for name, weight in self._weights()
+            for name, weight in self.weights()
         }
-        save_checkpoint(folder, self._architecture(), tensors)
+        save_checkpoint(folder, self.architecture(), tensors)
 
     def config(self) -> dict[str, Any]:
         exclude = ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"]
+        if self.has_mtp:
+            exclude += ["re:.*eh_proj", "re:.*shared_head.*"]
         if not self.mxfp4_dense:
             exclude += ["re:.*shared_experts.*", r"re:model\.layers\.0\.mlp.*"]
         scheme = Scheme(mxfp4_config(exclude), self.layout)
-        return self._architecture() | {"quantization_config": scheme.to_config()}
+        return self.architecture() | {"quantization_config": scheme.to_config()}
 
     def tensors(self) -> Tensors:
         tensors = {}
-        for name, weight in self._weights():
+        for name, weight in self.weights():
             if not self._is_mxfp4(name):
                 tensors[name] = weight
                 continue
@@ -68,7 +79,7 @@ class TinyModel:
         is_mlp = ".mlp." in name and name.endswith("_proj.weight")
         return is_mlp and (self.mxfp4_dense or ".experts." in name)
 
-    def _architecture(self) -> dict[str, Any]:
+    def architecture(self) -> dict[str, Any]:
         return {
             "architectures": ["DeepseekV3ForCausalLM"],
             "model_type": "deepseek_v3",
@@ -79,6 +90,7 @@ class TinyModel:
             "intermediate_size": _DENSE_INTERMEDIATE,
             "moe_intermediate_size": self.intermediate,
             "num_hidden_layers": LAYERS,
+            "num_nextn_predict_layers": int(self.has_mtp),
             "first_k_dense_replace": 1,
             "moe_layer_freq": 1,
             "n_routed_experts": EXPERTS,
@@ -100,7 +112,8 @@ class TinyModel:
             "max_position_embeddings": 512,
         }
 
-    def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Every tensor before it is quantised."""
         generator = torch.Generator().manual_seed(self.seed)
         for name, size in self._sizes():
             noise = torch.randn(size, generator=generator, dtype=torch.float32)
@@ -118,6 +131,9 @@ class TinyModel:
                 yield f"model.layers.{layer}.{name}", size
         yield "model.norm.weight", (HIDDEN,)
         yield "lm_head.weight", (VOCABULARY, HIDDEN)
+        if self.has_mtp:
+            for name, size in (*self._layer_sizes(is_dense=False), *_MTP_SIZES.items()):
+                yield f"model.layers.{LAYERS}.{name}", size
 
     def _layer_sizes(self, is_dense: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield "input_layernorm.weight", (HIDDEN,)

@@ -18,7 +18,7 @@ from vllm.model_executor.layers.quantization.online.requantization import (
 from vllm.model_executor.layers.quantization.quark.schemes import QuarkOCP_MX
 from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 from vllm.model_executor.parameter import GroupQuantScaleParameter
-from vllm.model_executor.utils import replace_parameter, retire_parameter
+from vllm.model_executor.utils import move_parameter, replace_parameter, retire_parameter
 
 from mxfp4_moe_plugin.checkpoint.tensors import REMEDY, refuse_missing, stored_bytes
 from mxfp4_moe_plugin.mxfp4 import check_scales, dequantize
@@ -69,6 +69,8 @@ def choose_kernel(activation_key: QuantKey | None, dtype: torch.dtype) -> MxFp4L
 class CheckedMxfp4Scheme(QuarkOCP_MX):
     """vLLM's scheme for one linear layer. It slices the tensors; we check them and count them."""
 
+    weight_suffix = "weight"
+
     def create_weights(
         self,
         layer: LinearBase,
@@ -93,7 +95,7 @@ class CheckedMxfp4Scheme(QuarkOCP_MX):
 
     def load(self, prefix: str, param: torch.Tensor, tensor: torch.Tensor, shard_id: Any) -> None:
         is_scale = isinstance(param, GroupQuantScaleParameter)
-        kind = "weight_scale" if is_scale else "weight"
+        kind = "weight_scale" if is_scale else self.weight_suffix
         name = f"{prefix}.{kind}" + ("" if shard_id is None else f" (shard {shard_id})")
         tensor = stored_bytes(name, tensor, is_scale)
         if is_scale:
@@ -114,7 +116,7 @@ class CheckedMxfp4Scheme(QuarkOCP_MX):
             refuse_missing(
                 [
                     f"{which}{layer.prefix}.{kind}"
-                    for kind in ("weight", "weight_scale")
+                    for kind in (self.weight_suffix, "weight_scale")
                     if sum(found == kind for found, _ in arrived) < self._shards
                 ]
             )
@@ -125,6 +127,22 @@ class CheckedMxfp4Scheme(QuarkOCP_MX):
         if shard_id is None:
             return tuple(range(self._shards))
         return shard_id if isinstance(shard_id, tuple) else (shard_id,)
+
+
+class CheckedPackedScheme(CheckedMxfp4Scheme):
+    """The same bytes under compressed-tensors' name."""
+
+    weight_suffix = "weight_packed"
+    supports_pre_processed_weights = False
+
+    def create_weights(self, layer: LinearBase, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(layer, *args, **kwargs)
+        layer.register_parameter(self.weight_suffix, layer.weight)
+        del layer.weight
+
+    def process_weights_after_loading(self, layer: LinearBase) -> None:
+        move_parameter(layer, self.weight_suffix, "weight")
+        super().process_weights_after_loading(layer)
 
 
 def _load(

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
-from types import MethodType
 from typing import Any
 
 import torch
@@ -20,15 +19,15 @@ from vllm.model_executor.layers.fused_moe.config import (
 )
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 
-from mxfp4_moe_plugin.checkpoint.loading import ExpertLoader, Part, StoredLayer, padded_share
-from mxfp4_moe_plugin.dispatch import Dispatcher, shared_dispatcher
+from mxfp4_moe_plugin.checkpoint.encoding import MXFP4, Encoding
+from mxfp4_moe_plugin.checkpoint.loading import ExpertLoader, padded_share
+from mxfp4_moe_plugin.checkpoint.losses import LossReport
+from mxfp4_moe_plugin.dispatch import Dispatcher, shared_dispatcher, with_precision
 from mxfp4_moe_plugin.layer import Batch, Layer, Shape
-from mxfp4_moe_plugin.settings import Settings, resolve_precision
-from mxfp4_moe_plugin.vllm import modular, options, parameters
+from mxfp4_moe_plugin.settings import Settings
+from mxfp4_moe_plugin.vllm import loading, modular, options, parameters
 
 logger = init_logger("vllm.mxfp4_moe")  # vLLM prints only the loggers below its own
-
-_PROJECTION_OF_SHARD = {"w1": "gate", "w3": "up", "w2": "down"}
 
 
 class Mxfp4MoeMethod(FusedMoEMethodBase):
@@ -39,8 +38,17 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
     dispatcher: Dispatcher
     loader: ExpertLoader
 
-    def __init__(self, moe: FusedMoEConfig, stored_layout: str, settings: Settings) -> None:
+    def __init__(
+        self,
+        moe: FusedMoEConfig,
+        encoding: Encoding,
+        stored_layout: str,
+        settings: Settings,
+        losses: LossReport,
+    ) -> None:
         super().__init__(moe)
+        self._encoding = encoding
+        self._losses = losses
         self._stored_layout = stored_layout
         self._settings = settings
         self._shared_weight: float | None = None
@@ -54,7 +62,7 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
         act_dtype: torch.dtype,
         moe_parallel_config: FusedMoEParallelConfig,
     ) -> tuple[int, int]:
-        share = padded_share(self.moe.intermediate_size, self.moe.tp_size)
+        share = padded_share(loading.stored_intermediate(self.moe), self.moe.tp_size)
         return super().maybe_roundup_sizes(hidden_size, share, act_dtype, moe_parallel_config)
 
     def create_weights(
@@ -68,27 +76,27 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
     ) -> None:
         config = get_current_vllm_config()
         options.refuse_unsupported(layer, config)
-        self.loader = _make_loader(layer, self._stored_layout)
+        self.loader = loading.make_loader(layer, self._encoding, self._stored_layout)
         self._expects_dummy_weights = config.load_config.load_format == "dummy"
 
-        self._description = Layer(
+        description = Layer(
             Shape(num_experts, hidden_size, intermediate_size_per_partition),
-            layer.global_num_experts,
+            layer.global_num_experts + layer.expert_map_manager.num_fused_shared_experts,
             torch.empty(0).device,  # vLLM's default device, with the index that its config lacks
-            resolve_precision(self._settings.precision),
-            options.activation_of(self.moe),
+            activation=options.activation_of(self.moe),
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
         )
+        self._description = with_precision(description, self._settings, self._encoding.activations)
         # A shared expert may yet join, and the user's plans would not be for this shape.
         self._choose_dispatcher(layer, replace(self._settings, plans_path=None, plans_content=b""))
         options.refuse_uncapturable(self.dispatcher.backend, config)
-
-        # vLLM's reload records can drop their reference to a layer only from a bound method.
-        parameters.register_plain(layer, self.dispatcher.allocate(), MethodType(_load, layer))
+        loading.register_parameters(layer, self.dispatcher.allocate(), self._encoding)
 
     def obstacles_to_one_more(self, layer: RoutedExperts) -> Iterator[str]:
-        """Why the backend could not take one more expert and one more slot for each token."""
+        """Why the layer could not take one more MXFP4 expert, and a slot for it in each token."""
         backend = self.dispatcher.backend
+        if self._encoding.kind != MXFP4:
+            yield "the routed experts are quantised at load"
         if layer.top_k >= backend.max_top_k or backend.why_not(_with_one_more(self._description)):
             yield f"the {backend.name} backend has no room for it"
 
@@ -97,7 +105,7 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
         self._shared_weight = weight
         self._description = _with_one_more(self._description)
         self._choose_dispatcher(layer, self._settings)
-        self.loader = _make_loader(layer, self._stored_layout, prefix)
+        self.loader = loading.make_loader(layer, self._encoding, self._stored_layout, prefix)
         parameters.replace_plain(layer, self.dispatcher.allocate())
 
     def settle(self, layer: RoutedExperts, note: str) -> None:
@@ -107,7 +115,7 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if self.loader.has_begun or not self._expects_dummy_weights:
-            self.loader.finish()
+            self._finish_loading(layer)
         self._expects_dummy_weights = False  # a reload brings real ones
 
         self._choose_dispatcher(layer, self._settings)  # other runners never call `settle`
@@ -152,8 +160,15 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
             shared_experts_input=shared_experts_input,
         )
 
+    def _finish_loading(self, layer: RoutedExperts) -> None:
+        meter = self.loader.finish()
+        if self._encoding.kind != MXFP4 and (line := self._losses.record(layer.layer_name, meter)):
+            logger.warning_once("mxfp4_moe: %s", line)
+
     def _slots(self, layer: RoutedExperts) -> int:
-        return int(layer.top_k) + (self._shared_weight is not None)
+        """How many experts a token has. vLLM's router lists the shared ones that vLLM fuses."""
+        fused = layer.expert_map_manager.num_fused_shared_experts
+        return int(layer.top_k + fused) + (self._shared_weight is not None)
 
     def _choose_dispatcher(self, layer: RoutedExperts, settings: Settings) -> None:
         self.dispatcher = shared_dispatcher(self._description, settings)
@@ -186,40 +201,6 @@ def _(x: torch.Tensor, *unused: Any) -> torch.Tensor:
 def _with_one_more(description: Layer) -> Layer:
     shape = replace(description.shape, experts=description.shape.experts + 1)
     return replace(description, shape=shape, global_experts=description.global_experts + 1)
-
-
-def _make_loader(layer: RoutedExperts, layout: str, shared: str | None = None) -> ExpertLoader:
-    moe = layer.moe_config
-    names = {
-        "gate": layer.ckpt_gate_proj_name,
-        "up": layer.ckpt_up_proj_name,
-        "down": layer.ckpt_down_proj_name,
-    }
-    stored = StoredLayer(
-        layer.layer_name, names, moe.hidden_dim_unpadded, moe.intermediate_size, layout
-    )
-    slots = range(moe.num_experts) if layer.expert_map is None else layer.expert_map.tolist()
-    # Redundant experts, for load balancing, start as copies of the first ones.
-    experts = {slot: id_ % moe.num_logical_experts for id_, slot in enumerate(slots) if slot >= 0}
-    return ExpertLoader(stored, experts, moe.tp_rank, moe.tp_size, shared)
-
-
-def _load(
-    layer: RoutedExperts,
-    param: torch.nn.Parameter,
-    loaded_weight: torch.Tensor,
-    weight_name: str,
-    shard_id: str,
-    expert_id: int,
-    return_success: bool = False,
-) -> bool:
-    """Stands in for vLLM's weight loader, under its argument names. False: not this rank's."""
-    slot = layer.expert_map_manager.map_global_to_local(expert_id)
-    if slot < 0:
-        return False
-    part = Part(slot, _PROJECTION_OF_SHARD[shard_id], vars(param)["is_mxfp4_scale"])
-    layer.quant_method.loader.load(part, loaded_weight, parameters.plain_weights(layer))
-    return True
 
 
 @functools.cache

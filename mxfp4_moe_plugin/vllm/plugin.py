@@ -17,6 +17,8 @@ def register() -> None:
         from mxfp4_moe_plugin.vllm.selector import Mxfp4MoeSelector
 
         register_quantization_config(METHOD)(Mxfp4MoeSelector)
+        if cpu_trial_requested():  # too early for this when vLLM loads the platform
+            import mxfp4_moe_plugin.vllm.cpu_trial.linear  # noqa: F401
     except Exception as error:  # servers that do not use us must still start
         logger.warning(
             "--quantization %s is unavailable (%r); mxfp4-moe-plugin supports vLLM %s",

@@ -8,26 +8,35 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from mxfp4_moe_plugin.checkpoint.scheme import METHOD, Scheme
 from mxfp4_moe_plugin.vllm.version import check_vllm_version
 
+# vLLM renames these models' quant_method to choose their config class, unless our marker hides it.
+_RENAMED = {
+    ("deepseek_v4", "fp8"): "deepseek_v4_fp8",
+    ("deepseek_v41", "fp8"): "deepseek_v4_fp8",
+    ("kimi_k3", "compressed-tensors"): "mxfp4",
+}
+
 
 class Mxfp4MoeSelector(QuantizationConfig):
     """Claims a checkpoint and picks the config class for its scheme. It has no instances."""
 
-    def __new__(cls) -> "Mxfp4MoeSelector":
+    def __new__(cls) -> QuantizationConfig:
         # vLLM calls the class itself when a checkpoint has no quantization_config.
-        check_vllm_version()
-        raise ValueError(
-            f"--quantization {METHOD} needs a checkpoint with MXFP4 experts, and this one is not "
-            "quantised. Drop the flag, or serve a Quark export such as amd/DeepSeek-R1-MXFP4."
-        )
+        return cls.from_config({})
 
     @classmethod
     def override_quantization_method(
         cls, hf_quant_cfg: Any, user_quant: str | None, *args: Any, **kwargs: Any
     ) -> str | None:
         # vLLM asks this about every quantised model, so it accepts whatever later releases add.
-        if user_quant != METHOD:
+        is_marked = isinstance(hf_quant_cfg, dict) and hf_quant_cfg.get("quant_method") == METHOD
+        if user_quant != METHOD and not (is_marked and user_quant is None):
             return None
         check_vllm_version()
+        if (hf_config := kwargs.get("hf_config")) is not None:
+            from mxfp4_moe_plugin.checkpoint.formats import Format
+
+            Format.of(hf_config.to_dict())  # refuses what we cannot serve, knowing the model
+            _rename_behind_marker(hf_config)
         return METHOD
 
     @staticmethod
@@ -37,12 +46,14 @@ class Mxfp4MoeSelector(QuantizationConfig):
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> QuantizationConfig:
         check_vllm_version()
-        scheme = Scheme.parse(config)
-        if scheme.base != "quark":
-            raise ValueError(
-                f"--quantization {METHOD} serves Quark MXFP4 checkpoints, and this one's "
-                f"quant_method is {scheme.base!r}. Drop the flag to use vLLM's own kernels."
-            )
-        from mxfp4_moe_plugin.vllm.quark import Mxfp4MoeQuarkConfig
+        from mxfp4_moe_plugin.vllm.schemes import make_config
 
-        return Mxfp4MoeQuarkConfig.from_scheme(scheme)
+        return make_config(config)
+
+
+def _rename_behind_marker(hf_config: Any) -> None:
+    for holder in (hf_config, hf_config.get_text_config()):
+        if stored := getattr(holder, "quantization_config", None):
+            scheme = Scheme.parse(stored)
+            if name := _RENAMED.get((hf_config.model_type, scheme.base)):
+                stored.update(scheme.renamed(name).to_config())

@@ -8,6 +8,9 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsLinearMethod,
+)
 from vllm.model_executor.layers.quantization.quark.quark import QuarkLinearMethod
 from vllm.model_executor.parameter import GroupQuantScaleParameter
 
@@ -30,7 +33,7 @@ def obstacles(mlp: Any, moe: FusedMoEConfig) -> Iterator[str]:
     for linear in (mlp.gate_up_proj, down):
         if not isinstance(getattr(linear, "scheme", None), CheckedMxfp4Scheme):
             yield "it is not MXFP4"
-        elif type(linear.quant_method) is not QuarkLinearMethod:
+        elif type(linear.quant_method) not in (QuarkLinearMethod, CompressedTensorsLinearMethod):
             yield "its input is transformed"
     if (down.output_size, down.input_size) != (moe.hidden_dim, moe.intermediate_size):
         yield "its size differs from the routed experts'"

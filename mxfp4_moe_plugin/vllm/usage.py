@@ -12,7 +12,7 @@ _LAYER_NAME = re.compile(r"(.*\.)(\d+)(\..*)")  # such as model.layers.3.mlp.exp
 def unused_error(reason: str) -> ValueError:
     return ValueError(
         f"no layer of this model would use --quantization mxfp4_moe: {reason}. Drop the flag, "
-        "or serve a checkpoint with MXFP4 routed experts."
+        "or serve a checkpoint with MXFP4, FP8 or BF16 routed experts."
     )
 
 
@@ -35,7 +35,7 @@ class UsageCheck:
                 "kernels; drop one of them"
             )
 
-    def see_experts(self, prefix: str, is_mxfp4: Callable[[str], bool]) -> None:
+    def see_experts(self, prefix: str, is_served: Callable[[str], bool]) -> None:
         """The first routed experts settle it: the later ones' names differ only in a number."""
         if self._is_settled:
             return
@@ -44,5 +44,7 @@ class UsageCheck:
         if model is None or name is None or not get_pp_group().is_first_rank:
             return
         indices = range(int(name[2]) + 1, model.get_total_num_hidden_layers())
-        if not any(map(is_mxfp4, [prefix, *(f"{name[1]}{index}{name[3]}" for index in indices)])):
-            raise unused_error("its routed experts are excluded from quantisation or are not MXFP4")
+        if not any(map(is_served, [prefix, *(f"{name[1]}{index}{name[3]}" for index in indices)])):
+            raise unused_error(
+                "its routed experts are excluded from quantisation or have another format"
+            )

@@ -1,6 +1,6 @@
 import pytest
 
-from mxfp4_moe_plugin.checkpoint.quark import declares_mxfp4, mxfp4_config
+from mxfp4_moe_plugin.checkpoint.quark import mxfp4_config
 from mxfp4_moe_plugin.checkpoint.scheme import Scheme
 
 QUARK = mxfp4_config(["lm_head"])
@@ -34,11 +34,3 @@ def test_an_engine_may_alter_the_parsed_config():
 def test_a_bad_marker_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         Scheme.parse(SHUFFLED | change)
-
-
-def test_mxfp4_is_found_in_any_rule_and_not_mistaken_for_nvfp4():
-    mxfp4 = QUARK["global_quant_config"]["weight"]
-    nvfp4 = QUARK | {"global_quant_config": {"weight": [mxfp4 | {"group_size": 16}, {}]}}
-    assert declares_mxfp4(QUARK)
-    assert not declares_mxfp4(nvfp4)
-    assert declares_mxfp4(nvfp4 | {"layer_quant_config": {"*experts*": {"weight": [mxfp4]}}})

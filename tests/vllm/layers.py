@@ -38,8 +38,8 @@ def hopper_layout_on_cpu():
 
 
 @contextmanager
-def engine_context():
-    """A one-rank world and a default `VllmConfig`, which the caller may alter."""
+def engine_context(folder=None, **options):
+    """A one-rank world and a `VllmConfig` that the caller may alter: a model's, or the default."""
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.distributed import (
         destroy_distributed_environment,
@@ -47,13 +47,14 @@ def engine_context():
         init_distributed_environment,
         initialize_model_parallel,
     )
+    from vllm.engine.arg_utils import EngineArgs
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
-    config = VllmConfig()
-    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder, torch.no_grad():
+    config = EngineArgs(str(folder), **options).create_engine_config() if folder else VllmConfig()
+    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as meeting, torch.no_grad():
         # One rank sends nothing, so gloo serves on a GPU too.
-        init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0, backend="gloo")
+        init_distributed_environment(1, 0, f"file://{meeting}/rendezvous", 0, backend="gloo")
         try:
             initialize_model_parallel(1, 1)
             yield config

@@ -13,7 +13,7 @@ from mxfp4_moe_plugin.vllm.plugin import cpu_trial_platform, register
 from tests.vllm.engines import complete, engine, start
 from tests.vllm.worker import on_cpu
 
-ADAPTER = "mxfp4_moe_plugin.vllm.quark"
+ADAPTER = "mxfp4_moe_plugin.vllm.schemes"
 
 
 def test_the_installed_entry_points_name_our_functions():

@@ -50,12 +50,22 @@ def test_a_damaged_tensor_is_named(tmp_path, damage, pattern, message):
         start(tmp_path)
 
 
-def unquantised(config):
+def nvfp4(config):
+    config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+
+
+def int4(config):
+    config["quantization_config"] = {"quant_method": "awq", "bits": 4, "group_size": 128}
+
+
+def gpt_oss(config):
+    config.update(architectures=["GptOssForCausalLM"], model_type="gpt_oss")
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+
+
+def gpt_oss_in_bf16(config):
+    gpt_oss(config)
     del config["quantization_config"]
-
-
-def fp8(config):
-    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 
 
 def mxfp6(config):
@@ -66,6 +76,11 @@ def dense(config):
     config.update(architectures=["LlamaForCausalLM"], model_type="llama", n_routed_experts=0)
 
 
+def dense_in_bf16(config):
+    dense(config)
+    del config["quantization_config"]
+
+
 def experts_excluded(config):
     names = [f"model.layers.{index}.mlp.experts.0.up_proj" for index in (1, 2)]
     config["quantization_config"]["exclude"] += names
@@ -74,10 +89,13 @@ def experts_excluded(config):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (unquantised, "this one is not quantised"),
-        (fp8, "this one's quant_method is 'fp8'"),
-        (mxfp6, "no layer .* declares no MXFP4 weights"),
+        (nvfp4, "cannot read ModelOpt NVFP4 weights. Use the model's MXFP4, FP8 or BF16 release"),
+        (int4, r"cannot read INT4 \(awq\) weights"),
+        (mxfp6, "cannot read FP6_E2M3 weights"),
+        (gpt_oss, "gpt-oss, whose experts have biases. Serve it without"),
+        (gpt_oss_in_bf16, "gpt-oss, whose experts have biases"),
         (dense, "no layer .* has no routed experts"),
+        (dense_in_bf16, "no layer .* has no routed experts"),
         (experts_excluded, "no layer .* excluded from quantisation"),
     ],
 )

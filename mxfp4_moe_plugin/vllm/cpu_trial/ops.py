@@ -9,12 +9,17 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from mxfp4_moe_plugin.vllm.cpu_trial import attention
+
 _SEED_STRIDE = 1_000_003  # a prime above any position, so that no two draws share a seed
 
 
 def install() -> None:
     for op in (
         init_cpu_memory_env,
+        attention.get_scheduler_metadata,
+        attention.cpu_attn_reshape_and_cache,
+        attention.cpu_attention_with_kv_cache,
         mla_decode_kvcache,
         gather_block_table_cpu,
         compute_slot_mapping_cpu,

@@ -1,0 +1,58 @@
+"""vLLM's compressed-tensors config, with our methods for its experts and MXFP4 dense layers."""
+
+from typing import Any
+
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
+from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp4Dynamic, kMxfp4Static
+
+from mxfp4_moe_plugin.checkpoint import compressed
+from mxfp4_moe_plugin.checkpoint.encoding import Encoding
+from mxfp4_moe_plugin.vllm.config import Mxfp4MoeConfig
+from mxfp4_moe_plugin.vllm.dense import CheckedPackedScheme
+
+
+class Mxfp4MoeCompressedConfig(Mxfp4MoeConfig, CompressedTensorsConfig):
+    total_num_heads: int | None
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        super().maybe_update_config(model_name, hf_config, revision)
+        if self.total_num_heads is None and hf_config is not None:  # our marker hid the method
+            text = hf_config.get_text_config()
+            self.total_num_heads = text.num_attention_heads
+            self.total_num_kv_heads = getattr(text, "num_key_value_heads", self.total_num_heads)
+
+    def encoding_of(self, layer: RoutedExperts, prefix: str) -> Encoding:
+        self._add_fused_moe_to_target_scheme_map()
+        encodings = set()
+        for name in _projections(layer, prefix):
+            rule = self.get_scheme_dict(layer, name) or {}
+            specs = {key: rule.get(key) for key in ("weights", "input_activations")}
+            dumped = {key: spec.model_dump(mode="json") for key, spec in specs.items() if spec}
+            encodings.add(compressed.encoding_of(dumped))
+        if len(encodings) > 1:
+            raise ValueError(
+                f"{prefix}: quantization_config gives an expert's projections different "
+                "formats, and they must have one; export the checkpoint again"
+            )
+        return encodings.pop()
+
+    def rotates_inputs(self, layer: RoutedExperts, prefix: str) -> bool:
+        names = _projections(layer, prefix)
+        return any(compressed.is_transformed(self.config, name) for name in names)
+
+    def _get_scheme_from_parts(self, weight_quant: Any, input_quant: Any, **options: Any) -> Any:
+        if self._is_mxfp4(weight_quant):
+            is_w4a4 = self._is_mxfp4(input_quant)
+            return CheckedPackedScheme(kMxfp4Static, kMxfp4Dynamic if is_w4a4 else None)
+        return super()._get_scheme_from_parts(weight_quant, input_quant, **options)
+
+
+def _projections(layer: RoutedExperts, prefix: str) -> list[str]:
+    """As in vLLM, the first expert stands for all."""
+    names = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+    return [f"{prefix}.0.{name}" for name in names if name]

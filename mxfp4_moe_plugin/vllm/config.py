@@ -1,0 +1,100 @@
+"""What our quantization configs add to vLLM's: our method, for the routed experts that we serve."""
+
+from typing import Any, Self
+
+import torch
+from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.quantization.base_config import (
+    QuantizationConfig,
+    QuantizeMethodBase,
+)
+
+from mxfp4_moe_plugin.checkpoint.encoding import Encoding
+from mxfp4_moe_plugin.checkpoint.formats import Format
+from mxfp4_moe_plugin.checkpoint.losses import LossReport
+from mxfp4_moe_plugin.settings import Settings
+from mxfp4_moe_plugin.vllm.method import Mxfp4MoeMethod
+from mxfp4_moe_plugin.vllm.runner import claim_next_runner
+from mxfp4_moe_plugin.vllm.usage import UsageCheck
+
+
+class Mxfp4MoeConfig(QuantizationConfig):
+    """Goes before the checkpoint's own config class, which keeps all other layers.
+
+    A subclass and not a wrapper, because vLLM tests a config's type and sets its attributes.
+    vLLM pickles it for the workers, which is how the settings reach them.
+    """
+
+    format: Format
+    settings: Settings
+    losses: LossReport
+    _usage: UsageCheck
+
+    @classmethod
+    def from_format(cls, format_: Format) -> Self:
+        config: Self = cls.from_config(format_.scheme.config if format_.scheme else {})
+        # A draft's config is made in the worker, which may lack the variables. Its target has
+        # justified the flag already.
+        target = target_config()
+        config.format = format_
+        config.settings = target.settings if target else Settings.from_env()
+        config.losses = LossReport()
+        config._usage = UsageCheck(is_settled=target is not None)
+        return config
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        """vLLM shows us the rest of config.json only now."""
+        super().maybe_update_config(model_name, hf_config, revision)
+        if hf_config is not None:
+            self.format = Format.of(hf_config.to_dict())
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        self._usage.see_layer()
+        if isinstance(layer, RoutedExperts):
+            self._usage.see_experts(prefix, lambda name: self._serves(layer, name))
+            if self._serves(layer, prefix):
+                return self._our_method(layer, prefix)
+        return super().get_quant_method(layer, prefix)
+
+    def encoding_of(self, layer: RoutedExperts, prefix: str) -> Encoding:
+        """How experts like `layer` are stored under `prefix`, by vLLM's names and its matching."""
+        return self.format.experts
+
+    def rotates_inputs(self, layer: RoutedExperts, prefix: str) -> bool:
+        return False
+
+    def _serves(self, layer: RoutedExperts, prefix: str) -> bool:
+        return self.format.serves(prefix, self.encoding_of(layer, prefix))
+
+    def _our_method(self, layer: RoutedExperts, prefix: str) -> Mxfp4MoeMethod:
+        encoding = self.encoding_of(layer, prefix)
+        if self.rotates_inputs(layer, prefix):
+            raise _unimplemented_error(prefix, "input rotations")
+        if encoding.has_input_scale and not self.format.is_lossy:
+            raise _unimplemented_error(prefix, "static activation scales")
+        if self.format.is_lossy:
+            if layer.expert_map_manager.num_fused_shared_experts:
+                raise ValueError(
+                    f"{prefix}: mxfp4_moe would quantise the shared expert that vLLM has fused "
+                    "with the routed ones; set VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0"
+                )
+            self.losses.expect(prefix)
+        claim_next_runner()
+        layout = self.format.layout
+        return Mxfp4MoeMethod(layer.moe_config, encoding, layout, self.settings, self.losses)
+
+
+def target_config() -> Mxfp4MoeConfig | None:
+    """While a draft model is being set up, its target's config, if that is ours."""
+    config = getattr(get_current_vllm_config_or_none(), "quant_config", None)
+    return config if isinstance(config, Mxfp4MoeConfig) else None
+
+
+def _unimplemented_error(prefix: str, feature: str) -> ValueError:
+    return ValueError(
+        f"{prefix}: mxfp4_moe does not implement experts with {feature}; "
+        "drop --quantization mxfp4_moe"
+    )

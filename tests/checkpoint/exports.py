@@ -1,0 +1,105 @@
+"""Stores weights as each exporter does, and says what a server should make of them."""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from mxfp4_moe_plugin import dequantize, quantize
+from mxfp4_moe_plugin.checkpoint.quark import mxfp4_config
+from mxfp4_moe_plugin.demo.model import save_checkpoint
+
+ROUTED = r"\.experts\.|_linear\.weight"
+MLPS = r"\.mlp\..*_proj"
+LINEARS = r"(\.mlp\.|self_attn).*_proj"
+
+FP8_CONFIG = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3"}
+FP8_BLOCK_CONFIG = FP8_CONFIG | {"weight_block_size": [128, 128]}
+MXFP4_SPEC = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
+FP8_SPEC = {"num_bits": 8, "type": "float", "strategy": "channel"}
+QUARK_FP8_RULE = {
+    "weight": {"dtype": "fp8_e4m3", "qscheme": "per_channel", "ch_axis": 0, "is_dynamic": False},
+    "input_tensors": {"dtype": "fp8_e4m3", "qscheme": "per_channel", "is_dynamic": True},
+}
+
+
+def compressed_config(weights=MXFP4_SPEC, inputs=None, ignore=(), targets=("Linear",)):
+    group = {"targets": list(targets), "weights": weights, "input_activations": inputs}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "mxfp4-pack-quantized" if weights["num_bits"] == 4 else "float-quantized",
+        "config_groups": {"group_0": group},
+        "ignore": list(ignore),
+    }
+
+
+def quark_config(exclude=(), **rules):
+    """`rules` are by a word in their layers' names."""
+    by_pattern = {f"*{word}*": rule for word, rule in rules.items()}
+    return mxfp4_config(exclude) | {"layer_quant_config": by_pattern}
+
+
+def floats(weight):
+    """Like the other encoders, returns the tensors by their suffix, and their value."""
+    return {"weight": weight}, weight.float()
+
+
+def mxfp4(weight, codes="weight", scales="weight_scale"):
+    stored = quantize(weight)
+    return dict(zip((codes, scales), stored, strict=True)), dequantize(*stored)
+
+
+def fp8(weight, block=(128, 128), scales="weight_scale_inv", scale_dtype=torch.float32):
+    """A `block` size of None spans the matrix. Scales differ widely, so a wrong one shows."""
+    rows, columns = (size or whole for size, whole in zip(block, weight.shape, strict=True))
+    grid = (-(-len(weight) // rows), -(-weight.shape[1] // columns))
+    generator = torch.Generator().manual_seed(int(weight[0].float().sum().abs() * 1e6))
+    slack = 1 + 7 * torch.rand(grid, generator=generator)
+    factors = (weight.abs().max().float() / 224 * slack).to(scale_dtype)
+    spread = factors.float().repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+    spread = spread[: len(weight), : weight.shape[1]]
+    values = (weight.float() / spread).to(torch.float8_e4m3fn)
+    return {
+        "weight": values,
+        scales: factors.squeeze() if None in block else factors,
+    }, values.float() * spread
+
+
+packed = partial(mxfp4, codes="weight_packed")
+fp8_per_channel = partial(fp8, block=(1, None), scales="weight_scale")
+
+
+def quantised_at_load(encoder):
+    def encode(weight):
+        stored, value = encoder(weight)
+        return stored, dequantize(*quantize(value))
+
+    return encode
+
+
+@dataclass(frozen=True)
+class Export:
+    quantization_config: dict | None
+    encoders: dict  # by a pattern of tensor names; the first that matches counts
+
+    def encode(self, weights):
+        """The checkpoint's tensors, and the weights that serving it amounts to."""
+        tensors, served = {}, {}
+        for name, weight in weights.items():
+            matches = (how for pattern, how in self.encoders.items() if re.search(pattern, name))
+            if encoder := next(matches, None):
+                stored, served[name] = encoder(weight)
+                module = name.removesuffix("weight")
+                tensors |= {module + suffix: tensor for suffix, tensor in stored.items()}
+            else:
+                tensors[name] = served[name] = weight
+        return tensors, served
+
+    def write(self, folder, architecture, weights):
+        """Writes the folders `model`, to serve, and `decoded`, for transformers."""
+        tensors, served = self.encode(weights)
+        quantization = {"quantization_config": self.quantization_config}
+        config = architecture | quantization if self.quantization_config else architecture
+        save_checkpoint(folder / "model", config, tensors)
+        save_checkpoint(folder / "decoded", architecture, served)
