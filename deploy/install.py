@@ -4,6 +4,7 @@ A plain `pip install .` also resolves torch's own requirements. Engine images ov
 those on purpose, and pip would put them back, or replace a ROCm torch with a CUDA one.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -41,9 +42,9 @@ def missing_requirements(installed: dict[str, str]) -> list[str]:
 
 
 def pip_install(*arguments: str) -> None:
-    # The image's Python may be the system's, which pip guards.
-    pip = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "--break-system-packages"]
-    if subprocess.run([*pip, *arguments]).returncode:
+    pip = [sys.executable, "-m", "pip", "install", "--no-cache-dir", *arguments]
+    # The image's Python may be the system's, which pip guards. Older pips lack the flag for this.
+    if subprocess.run(pip, env=os.environ | {"PIP_BREAK_SYSTEM_PACKAGES": "1"}).returncode:
         sys.exit("pip failed, for the reason above")
 
 

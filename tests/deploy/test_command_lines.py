@@ -2,13 +2,16 @@
 
 import re
 import runpy
+import sys
 from contextlib import chdir
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 
 from tests.deploy.memory import Machine
 from tests.deploy.rendering import ROOT, SERVE_FILES, chart, compose, container, pods
+from tests.sglang.worker import in_sglang
 from tests.vllm.worker import on_cpu
 
 plan_launch = runpy.run_path(str(ROOT / "deploy/start.py"))["plan_launch"]
@@ -90,3 +93,31 @@ def test_vllm(vllm_cases):
         serve.validate(parsed)
         assert {name: getattr(parsed, name) for name in expected} == expected, command
         assert get_quantization_config(parsed.quantization)  # the parser takes any name
+
+
+@pytest.fixture
+def sglang_cases():
+    cases = [
+        launched(arguments, model_path="org/model", tp_size=8, api_key=None)
+        for arguments in service_arguments("sglang", "MODEL=org/model")
+    ]
+    (rocm,) = node_arguments("sglang-rocm")
+    cases.append(launched(rocm, {"API_KEY": "-a=b c\n"}, tp_size=4, api_key="-a=b c"))
+    for rank, arguments in enumerate(node_arguments(engine="sglang", nodes=2, volumes=SHARED)):
+        group = {"nnodes": 2, "node_rank": rank, "dist_init_addr": f"{LEADER}:29501"}
+        cases.append(launched(arguments, tp_size=8, pp_size=2, dist_timeout=5400, **group))
+    return cases
+
+
+@in_sglang
+def test_sglang(sglang_cases):
+    from sglang.cli.main import main
+
+    for command, expected in sglang_cases:
+        with (
+            mock.patch.object(sys, "argv", command),
+            mock.patch("sglang.launch_server.run_server") as run_server,
+        ):
+            main()
+        (parsed,) = run_server.call_args.args
+        assert {name: getattr(parsed, name) for name in expected} == expected, command
