@@ -6,16 +6,18 @@ from dataclasses import replace
 
 import torch
 
-from mxfp4_moe_plugin.backends import BACKENDS
+from mxfp4_moe_plugin.backends import BACKENDS, PARTNERS
 from mxfp4_moe_plugin.backends.base import Backend, Plan
 from mxfp4_moe_plugin.backends.hopper.backend import HopperBackend
-from mxfp4_moe_plugin.backends.reference import ReferenceBackend, evaluate, is_capturing
+from mxfp4_moe_plugin.backends.reference import ReferenceBackend, is_capturing
+from mxfp4_moe_plugin.backends.team import Team
 from mxfp4_moe_plugin.hardware import architecture
 from mxfp4_moe_plugin.layer import Batch, Layer, Packed, Weights
 from mxfp4_moe_plugin.mxfp4 import check_scales
 from mxfp4_moe_plugin.plans.table import PlanTable
 from mxfp4_moe_plugin.settings import Settings
-from mxfp4_moe_plugin.verify import StartupCheck, compare
+from mxfp4_moe_plugin.startup import Startup
+from mxfp4_moe_plugin.verify import compare, expected_outputs
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,13 @@ def choose_backend(layer: Layer, name: str) -> type[Backend]:
     return chosen
 
 
+def choose_team(layer: Layer, settings: Settings) -> Team:
+    """The chosen backend, and the slower ones that can run `layer` from the same weights."""
+    lead = choose_backend(layer, settings.backend)
+    partners = [kind for kind in PARTNERS.get(lead.name, ()) if kind.why_not(layer) is None]
+    return Team([lead, *partners], layer, settings)
+
+
 def with_precision(layer: Layer, settings: Settings, declared: str) -> Layer:
     """`layer` at the user's precision; for "auto", the fastest that is not below `declared`.
 
@@ -59,8 +68,9 @@ class Dispatcher:
 
     def __init__(self, layer: Layer, settings: Settings) -> None:
         self.layer = layer
-        self.backend = choose_backend(layer, settings.backend)(layer, settings)
-        self.table = PlanTable(self.backend, settings)
+        self._team = choose_team(layer, settings)
+        self.backend = self._team.lead
+        self.table = PlanTable(self._team, settings)
         # The reference is what others are compared with.
         self._verify = "off" if isinstance(self.backend, ReferenceBackend) else settings.verify
         self._started = False
@@ -76,11 +86,7 @@ class Dispatcher:
         if self._started:
             return self.backend.layout.pack(weights)
 
-        self.backend.prepare(self.table.plans())
-        check = None if self._verify == "off" else StartupCheck(self.layer, weights)
-        packed = self.backend.layout.pack(weights)
-        if check:
-            check.run(self.backend, self.table.plans(), packed)
+        packed = Startup(self._team, self.table, verify=self._verify != "off").run(weights)
         self._started = True
         return packed
 
@@ -106,8 +112,8 @@ class Dispatcher:
 
         expected = None
         if self._verify == "always" and not is_capturing(x):
-            expected = evaluate(self.layer, self.backend.layout, packed, batch)
-        self.backend.run(plan, packed, batch, out)
+            expected = expected_outputs(self.layer, [plan], self.backend.layout, packed, batch)
+        self._team.run(plan, packed, batch, out)
         if expected is not None:
             compare(self.layer, plan, out, expected)
         return out
@@ -119,7 +125,7 @@ class Dispatcher:
             for tokens, plan in self.table.ranges(top_k, max_tokens)
         )
         return (
-            f"backend {self.backend.name}, precision {self.layer.precision}, "
+            f"backend {self.backend.name}, precision {' or '.join(self.layer.precisions)}, "
             f"{self.layer.shape}, top-{top_k}; plans: {plans}"
         )
 

@@ -11,3 +11,10 @@ def architecture(device: torch.device) -> str:
     if torch.version.hip:
         return str(properties.gcnArchName).partition(":")[0]  # feature flags follow
     return f"sm_{properties.major}{properties.minor}"
+
+
+def processors(device: torch.device) -> int:
+    """Its streaming multiprocessors or compute units; 1 for what is not a GPU."""
+    if device.type != "cuda":
+        return 1
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)

@@ -121,7 +121,15 @@ class Batch(NamedTuple):
             if isinstance(tensor, torch.Tensor) and tensor.device != layer.device:
                 raise ValueError(f"{name} is on {tensor.device}; move it to {layer.device}")
 
+    def pieces(self, max_tokens: int) -> list[slice]:
+        """The fewest runs of at most `max_tokens` that cover the batch, about equally long."""
+        tokens = len(self.x)
+        count = -(-tokens // max_tokens)
+        return [slice(i * tokens // count, (i + 1) * tokens // count) for i in range(count)]
+
     def rows(self, tokens: slice) -> "Batch":
+        if tokens == slice(0, len(self.x)):  # slicing costs an eager call microseconds
+            return self
         return Batch(self.x[tokens], self.topk_weights[tokens], self.topk_ids[tokens], *self[3:])
 
     def local_routing(self, experts: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""What every test shares: the `gpu` marker, a clean environment and one kernel cache."""
+"""What every test shares: the markers for GPUs, a clean environment and one kernel cache."""
 
 import os
 import tempfile
@@ -22,16 +22,25 @@ def pytest_configure(config):
         environment.setenv(CACHE_VARIABLE, cache.name)
 
 
-def pytest_collection_modifyitems(items):
-    gpu_tests = [item for item in items if item.get_closest_marker("gpu")]
-    if gpu_tests and not has_hopper_gpu():
-        for item in gpu_tests:
-            item.add_marker(pytest.mark.skip(reason="needs a GPU of compute capability 9.0"))
-
-
-def has_hopper_gpu():
+def pytest_collection_modifyitems(config, items):
     import torch
 
-    # ROCm builds report gfx90a as 9.0 too.
-    is_nvidia = torch.version.cuda is not None and torch.cuda.is_available()
-    return is_nvidia and torch.cuda.get_device_capability() == (9, 0)
+    from mxfp4_moe_plugin.hardware import architecture
+
+    has_gpu = torch.cuda.is_available()
+    found = architecture(torch.device("cuda:0")) if has_gpu else None
+    needs = {
+        "gpu": ("a Hopper GPU", found == "sm_90"),
+        "gfx950": ("an AMD gfx950 GPU", found == "gfx950"),
+        "on_gpu": ("a GPU", has_gpu),
+    }
+    for item in items:
+        for marker, (what, is_here) in needs.items():
+            if not is_here and item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=f"needs {what}"))
+
+    if not has_gpu and os.environ.get("TRITON_INTERPRET") != "1":
+        # The interpreter must be on before Triton is imported, so these get a process of their own.
+        elsewhere = [item for item in items if item.get_closest_marker("triton")]
+        config.hook.pytest_deselected(items=elsewhere)
+        items[:] = [item for item in items if item not in elsewhere]

@@ -16,7 +16,17 @@ MODULES = sorted(str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("*.py"
 ROOMS = [
     *("cli", "doctor", "serving", "demo", "__init__"),
     *("vllm", "sglang", "tuning", "checkpoint", "experts"),
-    *("dispatch", "verify", "plans", "backends", "layouts", "layer", "activation", "mxfp4"),
+    *(
+        "dispatch",
+        "startup",
+        "verify",
+        "plans",
+        "backends",
+        "layouts",
+        "layer",
+        "activation",
+        "mxfp4",
+    ),
     *("hardware", "settings"),
 ]
 ENGINES = {"vllm", "sglang"}

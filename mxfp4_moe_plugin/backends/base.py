@@ -96,3 +96,14 @@ class Backend(ABC):
     @abstractmethod
     def run(self, plan: Plan, packed: Packed, batch: Batch, out: torch.Tensor) -> None:
         """Write the layer's output to `out`: contiguous, like `batch.x`, and perhaps x itself."""
+
+
+def check_packed(layer: Layer, packed: Packed, sizes: Sequence[Sequence[int]]) -> None:
+    """Kernels trust these sizes, and engines may replace the tensors at any time."""
+    if [tensor.shape for tensor in packed] != sizes or not all(
+        tensor.is_contiguous() and tensor.device == layer.device for tensor in packed
+    ):
+        raise ValueError(
+            f"the weights are not packed for {layer.shape} on {layer.device}; "
+            "they must be loaded before the first call"
+        )

@@ -34,7 +34,8 @@ def tune(
     precision: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAMES", help="bf16, fp8 or mxfp4. Default: MXFP4_MOE_PRECISION, else bf16."
+            metavar="NAMES",
+            help="auto, bf16, fp8 or mxfp4. Default: MXFP4_MOE_PRECISION, else auto.",
         ),
     ] = None,
     output: Annotated[
@@ -50,9 +51,9 @@ def tune(
     """
     os.environ.pop("MXFP4_MOE_PLANS", None)  # unused here, and it may name the file to be made
     settings = Settings.from_env()
-    precisions = [options.precision(name, settings) for name in options.items(precision) or [""]]
+    precisions = options.items(precision) or [settings.precision]
     for name in precisions:
-        check_precision(name)
+        check_precision(options.precision(name, settings))
     own_ep = ep if model is None or experts else None
     geometries = options.geometries(shape, experts, hidden, intermediate, top_k, own_ep)
     geometries += _model_geometries(model, tp, ep)

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ class Entry:
     max_tokens: int | None = None  # None: no limit
     backend: str
     precision: str
+    mixed: bool = False  # for layers that may take either bf16 or mxfp4, and only for them
     revision: int
     measured: bool
     plan: dict[str, Any]  # only its backend can read this, and only at the same revision
@@ -57,10 +58,10 @@ class Entry:
 
     @property
     def subject(self) -> tuple[str | int, ...]:
-        """What it is for, apart from tokens and revision."""
+        """What it is for, apart from tokens, backend and revision."""
         experts = (self.experts, self.global_experts or self.experts)
         sizes = (*experts, self.hidden, self.intermediate, self.top_k)
-        return (self.gpu.casefold(), self.backend, self.precision, *sizes)
+        return (self.gpu.casefold(), "mixed" if self.mixed else self.precision, *sizes)
 
     def covers(self, tokens: int, top_k: int) -> bool:
         return top_k == self.top_k and self.min_tokens <= tokens <= (self.max_tokens or tokens)
@@ -104,11 +105,11 @@ def check_updatable(path: Path) -> None:
         raise ValueError(f"cannot write {path}: it or its folder is read-only")
 
 
-def update(path: Path, entries: Sequence[Entry]) -> None:
-    """Put `entries` in place of those with the same subjects. All else in the file stays."""
+def update(path: Path, entries: Sequence[Entry], backends: Collection[str]) -> None:
+    """Put `entries` in place of those of `backends` with the same subjects. All else stays."""
     document, old = _read_existing(path)
-    replaced = {entry.subject for entry in entries}
-    kept = [entry for entry in old if entry.subject not in replaced]
+    replaced = {(entry.subject, backend) for entry in entries for backend in backends}
+    kept = [entry for entry in old if (entry.subject, entry.backend) not in replaced]
     # Sorted, so the file is the same whichever layer came first. A subject's own order stays.
     merged = sorted([*kept, *entries], key=lambda entry: entry.subject)
     try:
@@ -141,9 +142,9 @@ def _read_existing(path: Path) -> tuple[dict[str, Any], list[Entry]]:
 def _format(document: dict[str, Any], entries: Sequence[Entry]) -> str:
     """One entry to a line, so that diffs are short."""
     head = {key: value for key, value in document.items() if key != "entries"}
+    left_out = (("global_experts", None), ("max_tokens", None), ("mixed", False))
     records = (
-        {key: value for key, value in asdict(entry).items() if value is not None}
-        for entry in entries
+        dict(field for field in asdict(entry).items() if field not in left_out) for entry in entries
     )
     opening = json.dumps(head | {"version": VERSION}, ensure_ascii=False).removesuffix("}")
     lines = ",\n".join(f"  {json.dumps(record, ensure_ascii=False)}" for record in records)

@@ -1,16 +1,19 @@
 """Which plan a layer runs at each token count."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
 
-from mxfp4_moe_plugin.backends.base import Backend, Plan
+from mxfp4_moe_plugin.backends.base import Plan
+from mxfp4_moe_plugin.backends.team import Team
 from mxfp4_moe_plugin.plans.file import Entry, builtin_files, parse
 from mxfp4_moe_plugin.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+Chooser = Callable[[int, int], Plan]  # from tokens and top-k
 
 
 def gpu_name(device: torch.device) -> str:
@@ -21,35 +24,39 @@ def gpu_name(device: torch.device) -> str:
 class PlanTable:
     """The first entry that covers a call wins: the user's file, ours, then the default."""
 
-    def __init__(self, backend: Backend, settings: Settings) -> None:
-        self._backend = backend
+    def __init__(self, team: Team, settings: Settings) -> None:
+        self._team, layer = team, team.layer
         self._entries: list[tuple[Entry, Plan]] = []
-        if backend.layer.batch_invariant:  # only the defaults are chosen to round alike
+        self._stand_ins: dict[Plan, Chooser] = {}
+        if layer.batch_invariant:  # only the defaults are chosen to round alike
             if settings.plans_path:
                 logger.warning("mxfp4_moe: batch invariance leaves %s unused", settings.plans_path)
             return
         if settings.plans_path:
             self._entries += self._usable(settings.plans_content, settings.plans_path)
             if not self._entries:
-                layer = backend.layer
                 logger.warning(
                     "mxfp4_moe: %s has no usable entry for %s on %r (%s, %s); using built-in plans",
                     *(settings.plans_path, layer.shape, gpu_name(layer.device)),
-                    *(backend.name, layer.precision),
+                    *(" or ".join(team.eligible), " or ".join(layer.precisions)),
                 )
         for path in builtin_files():
             self._entries += self._usable(path.read_bytes(), path)
 
     def choose(self, tokens: int, top_k: int) -> Plan:
-        for entry, plan in self._entries:
-            if entry.covers(tokens, top_k):
-                return plan
-        return self._backend.default_plan(tokens, top_k)
+        listed = (plan for entry, plan in self._entries if entry.covers(tokens, top_k))
+        plan = next(listed, None) or self._team.lead.default_plan(tokens, top_k)
+        stand_in = self._stand_ins.get(plan) if self._stand_ins else None
+        return stand_in(tokens, top_k) if stand_in else plan
 
     def plans(self) -> list[Plan]:
-        """Every plan that `choose` can return."""
+        """Every plan that `choose` can return, apart from stand-ins."""
         from_files = [plan for _, plan in self._entries]
-        return list(dict.fromkeys([*from_files, *self._backend.default_plans()]))
+        return list(dict.fromkeys([*from_files, *self._team.lead.default_plans()]))
+
+    def replace(self, plans: Iterable[Plan], stand_in: Chooser) -> None:
+        """Give the calls of `plans` to those that `stand_in` chooses."""
+        self._stand_ins |= dict.fromkeys(plans, stand_in)
 
     def ranges(self, top_k: int, max_tokens: int) -> list[tuple[range, Plan]]:
         """The runs of token counts, up to `max_tokens`, that share a plan."""
@@ -60,28 +67,38 @@ class PlanTable:
             runs.append((range(first, tokens + 1), plan))
         return runs
 
-    def _usable(self, content: bytes, source: Path) -> Iterator[tuple[Entry, Plan]]:
-        backend = self._backend
+    def _usable(self, content: bytes, source: Path) -> list[tuple[Entry, Plan]]:
+        usable = []
         for number, entry in enumerate(parse(content, source), 1):
-            if not self._is_for_this_layer(entry):
-                continue
-            if entry.revision != backend.revision:
-                logger.warning(
-                    "mxfp4_moe: ignoring %s, entry %d: it was tuned for revision %d of the %s "
-                    "kernels, which are now at revision %d",
-                    *(source, number, entry.revision, backend.name, backend.revision),
-                )
-                continue
+            where = f"{source}, entry {number}"
+            if self._is_for_this_layer(entry) and (plan := self._plan_of(entry, where)):
+                usable.append((entry, plan))
+        return sorted(usable, key=lambda each: not each[0].mixed)
+
+    def _plan_of(self, entry: Entry, where: str) -> Plan | None:
+        backend = self._team.members[entry.backend]
+        if entry.revision != backend.revision:
+            reason: str | None = (
+                f"it was tuned for revision {entry.revision} of the {backend.name} kernels, "
+                f"which are now at revision {backend.revision}"
+            )
+        else:
             try:
-                yield entry, backend.make_plan(entry.precision, entry.plan)
+                plan = backend.make_plan(entry.precision, entry.plan)
             except (TypeError, ValueError) as error:
-                raise ValueError(f"{source}, entry {number}: {error}; see docs/plans.md") from None
+                raise ValueError(f"{where}: {error}; see docs/plans.md") from None
+            if (reason := backend.why_not_plan(plan)) is None:
+                return plan
+        logger.warning("mxfp4_moe: ignoring %s: %s", where, reason)
+        return None
 
     def _is_for_this_layer(self, entry: Entry) -> bool:
-        layer, shape = self._backend.layer, self._backend.layer.shape
+        layer, shape = self._team.layer, self._team.layer.shape
         return (
-            entry.gpu.strip().casefold() == gpu_name(layer.device).casefold()
-            and (entry.backend, entry.precision) == (self._backend.name, layer.precision)
+            entry.gpu.casefold() == gpu_name(layer.device).casefold()
+            and entry.backend in self._team.eligible
+            and entry.precision in layer.precisions
+            and (layer.mixed or not entry.mixed)
             and (entry.hidden, entry.intermediate) == (shape.hidden, shape.intermediate)
             and entry.experts == shape.experts
             and (entry.global_experts or entry.experts) == layer.global_experts

@@ -1,21 +1,21 @@
 """The calls on which candidate plans are checked and timed, with their expected outputs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
+from itertools import chain, cycle
 
 import torch
 
-from mxfp4_moe_plugin.backends.base import Backend, Plan
-from mxfp4_moe_plugin.backends.reference import evaluate
+from mxfp4_moe_plugin.backends.base import Plan
+from mxfp4_moe_plugin.backends.team import Team
 from mxfp4_moe_plugin.layer import Batch, Layer, Packed, Weights
 from mxfp4_moe_plugin.layouts.plain import PlainLayout
 from mxfp4_moe_plugin.tuning.data import CALLS, Inputs, random_inputs
 from mxfp4_moe_plugin.tuning.timing import Timer
 from mxfp4_moe_plugin.tuning.workloads import Geometry, Workload
-from mxfp4_moe_plugin.verify import VerificationError, compare, row_errors
+from mxfp4_moe_plugin.verify import Expected, VerificationError, compare, expected_outputs
 
 SAMPLED_ROWS = 256  # of a call, compared with the reference
 _TOKENS_PER_GRAPH = 1024  # large calls are slow and vary little with routing, so few will do
@@ -29,14 +29,14 @@ class Probe:
     batch: Batch
     out: torch.Tensor
     rows: torch.Tensor
-    expected: torch.Tensor
+    expected: Expected
 
 
 @dataclass(frozen=True)
 class Case:
     """One token count. Both methods raise `VerificationError` if the plan's output is wrong."""
 
-    backend: Backend
+    team: Team
     copies: Sequence[Packed]  # of the weights
     uniform: Sequence[Probe]
     skewed: Probe  # only checked: it gives a few experts many rows
@@ -55,18 +55,16 @@ class Case:
         for probe in probes:
             probe.out.fill_(torch.nan)
         yield [
-            partial(self.backend.run, plan, packed, probe.batch, probe.out)
+            partial(self.team.run, plan, packed, probe.batch, probe.out)
             for packed, probe in zip(cycle(self.copies), probes)
         ]
         if not torch.stack([probe.out.isfinite().all() for probe in probes]).all():
             raise VerificationError("it left part of its output unwritten or not finite")
         got = torch.cat([probe.out[probe.rows] for probe in probes])
-        expected = torch.cat([probe.expected for probe in probes])
-        try:
-            compare(self.backend.layer, plan, got, expected)
-        except VerificationError:  # its row number would be that within the sample
-            worst = row_errors(got, expected).max()
-            raise VerificationError(f"a row differs from the reference by {worst:.1%}") from None
+        expected = {
+            key: torch.cat([probe.expected[key] for probe in probes]) for key in probes[0].expected
+        }
+        compare(self.team.layer, plan, got, expected)
 
 
 def timed_calls(tokens: int) -> int:
@@ -75,27 +73,35 @@ def timed_calls(tokens: int) -> int:
 
 
 def make_cases(
-    backend: Backend, geometry: Geometry, weights: Weights, ladder: Sequence[int], copies: int
+    team: Team,
+    geometry: Geometry,
+    weights: Weights,
+    candidates: Mapping[int, Sequence[Plan]],
+    copies: int,
 ) -> dict[int, Case]:
     """A case for each token count. Packs `weights`, which it may overwrite."""
-    device = backend.layer.device
+    device = team.layer.device
     inputs: list[Inputs] = []
-    for tokens in ladder:
+    for tokens in candidates:
         inputs += random_inputs(Workload(geometry, tokens), device, timed_calls(tokens))
         inputs += random_inputs(Workload(geometry, tokens, "skewed"), device, 1)
-    probes = _make_probes(backend.layer, geometry, weights, inputs)
+    probes = _make_probes(team.layer, geometry, weights, inputs, chain(*candidates.values()))
 
-    packed = backend.layout.pack(weights)
+    packed = team.layout.pack(weights)
     all_copies = [packed, *(tuple(map(torch.clone, packed)) for _ in range(copies - 1))]
     cases = {}
-    for tokens in ladder:
+    for tokens in candidates:
         *uniform, skewed = (probe for probe in probes if len(probe.out) == tokens)
-        cases[tokens] = Case(backend, all_copies, uniform, skewed)
+        cases[tokens] = Case(team, all_copies, uniform, skewed)
     return cases
 
 
 def _make_probes(
-    layer: Layer, geometry: Geometry, weights: Weights, inputs: Sequence[Inputs]
+    layer: Layer,
+    geometry: Geometry,
+    weights: Weights,
+    inputs: Sequence[Inputs],
+    plans: Iterable[Plan],
 ) -> list[Probe]:
     expert_map = None
     if geometry.expert_map is not None:
@@ -104,8 +110,10 @@ def _make_probes(
     samples = ([tensor[some] for tensor in each] for each, some in zip(inputs, rows, strict=True))
     # One call for all, since the reference spends its time on decoding each expert.
     x, topk_weights, topk_ids = map(torch.cat, zip(*samples, strict=True))
-    expected = evaluate(layer, PlainLayout(), weights, Batch(x, topk_weights, topk_ids, expert_map))
-    parts = expected.split([len(some) for some in rows])
+    batch = Batch(x, topk_weights, topk_ids, expert_map)
+    expected = expected_outputs(layer, plans, PlainLayout(), weights, batch)
+    splits = (output.split([len(some) for some in rows]) for output in expected.values())
+    parts = (dict(zip(expected, part, strict=True)) for part in zip(*splits, strict=True))
     return [
         Probe(Batch(*each, expert_map), torch.empty_like(each.x), some, part)
         for each, some, part in zip(inputs, rows, parts, strict=True)

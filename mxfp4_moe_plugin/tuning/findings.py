@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import chain, groupby, pairwise
 from typing import Any
 
-from mxfp4_moe_plugin.backends.base import Backend, Plan
+from mxfp4_moe_plugin.backends.base import Plan
+from mxfp4_moe_plugin.backends.team import Team
 from mxfp4_moe_plugin.plans.file import Entry
 from mxfp4_moe_plugin.plans.table import gpu_name
 from mxfp4_moe_plugin.tuning.workloads import Geometry
@@ -31,11 +32,10 @@ class Rejected:
 
 
 class Findings:
-    def __init__(self, backend: Backend, geometry: Geometry, ladder: Sequence[int]) -> None:
-        self.backend, self.geometry = backend, geometry
+    def __init__(self, team: Team, geometry: Geometry, ladder: Sequence[int]) -> None:
+        self.team, self.geometry = team, geometry
         self.candidates = {
-            tokens: list(dict.fromkeys(backend.candidate_plans(tokens, geometry.top_k)))
-            for tokens in ladder
+            tokens: team.candidate_plans(tokens, geometry.top_k) for tokens in ladder
         }
         self.plans = list(dict.fromkeys(chain(*self.candidates.values())))
         self.rejected: dict[Plan, str] = {}
@@ -43,23 +43,13 @@ class Findings:
         self._us: dict[int, dict[Plan, float]] = {tokens: {} for tokens in ladder}
 
     def __str__(self) -> str:
-        return f"{self.geometry.name} {self.backend.layer.precision}"
+        return f"{self.geometry.name} {' or '.join(self.team.layer.precisions)}"
 
     @property
     def key(self) -> dict[str, Any]:
-        """The fields that all its entries share."""
-        layer = self.backend.layer
-        return {
-            "gpu": gpu_name(layer.device),
-            "experts": layer.shape.experts,
-            "global_experts": layer.global_experts,
-            "hidden": layer.shape.hidden,
-            "intermediate": layer.shape.intermediate,
-            "top_k": self.geometry.top_k,
-            "backend": self.backend.name,
-            "precision": layer.precision,
-            "revision": self.backend.revision,
-        }
+        """All that its measurements depend on."""
+        revisions = {name: self.team.members[name].revision for name in self.team.eligible}
+        return self._subject | {"precision": self.team.layer.precision, "revisions": revisions}
 
     def add(self, finding: Timed | Rejected) -> None:
         if isinstance(finding, Timed):
@@ -98,7 +88,10 @@ class Findings:
         runs = ((plan, list(counts)) for plan, counts in groupby(ladder, self.winner))
         return [
             Entry(
-                **self.key,
+                **self._subject,
+                backend=plan.backend,
+                precision=plan.precision,
+                revision=self.team.members[plan.backend].revision,
                 min_tokens=first[counts[0]],
                 max_tokens=last.get(counts[-1]),
                 measured=True,
@@ -107,6 +100,20 @@ class Findings:
             for plan, counts in runs
             if plan is not None
         ]
+
+    @property
+    def _subject(self) -> dict[str, Any]:
+        """The fields that all its entries share."""
+        layer = self.team.layer
+        return {
+            "gpu": gpu_name(layer.device),
+            "experts": layer.shape.experts,
+            "global_experts": layer.global_experts,
+            "hidden": layer.shape.hidden,
+            "intermediate": layer.shape.intermediate,
+            "top_k": self.geometry.top_k,
+            "mixed": layer.mixed,
+        }
 
     def _left(self, tokens: int) -> list[Plan]:
         return [plan for plan in self.candidates[tokens] if plan not in self.rejected]

@@ -9,6 +9,7 @@ from statistics import fmean
 import torch
 
 from mxfp4_moe_plugin.backends.base import Backend, Plan
+from mxfp4_moe_plugin.backends.team import Team
 from mxfp4_moe_plugin.layer import Layer
 from mxfp4_moe_plugin.settings import Settings
 from mxfp4_moe_plugin.tuning.cases import Case, make_cases, timed_calls
@@ -46,7 +47,7 @@ class Search:
     """
 
     gpu: Gpu
-    backend_type: type[Backend]
+    backend_types: Sequence[type[Backend]]
     layer: Layer
     geometry: Geometry
     settings: Settings
@@ -81,21 +82,24 @@ class Search:
             yield event
 
     def _events(self, turns: Turns) -> Iterator[Event]:
-        backend = self.backend_type(self.layer, self.settings)
-        yield from self._compile(backend)
+        team = Team(self.backend_types, self.layer, self.settings)
+        yield from self._compile(team)
 
         yield Step("checking", self.setup_seconds)
         turns.share()
         weights = random_weights(self.geometry, self.layer.device)
-        cases = make_cases(backend, self.geometry, weights, list(self.candidates), self.copies)
+        cases = make_cases(team, self.geometry, weights, self.candidates, self.copies)
         del weights
         for tokens, case in cases.items():
             for plan in self._left(tokens):
-                yield Step(f"at {tokens} tokens", self.candidate_seconds, plan)
+                # A library may compile kernels when it first sees a token count.
+                is_borrowed = team.members[plan.backend].borrows_kernels
+                seconds = self.setup_seconds if is_borrowed else self.candidate_seconds
+                yield Step(f"at {tokens} tokens", seconds, plan)
                 try:
                     case.check(plan)
                 except VerificationError as error:
-                    yield Rejected(plan, f"at {tokens} tokens: {error}")
+                    yield Rejected(plan, f"at {tokens} tokens: {error.finding}")
 
         yield Step("timing", self.setup_seconds)
         torch.cuda.empty_cache()
@@ -103,15 +107,15 @@ class Search:
         for tokens, case in cases.items():
             yield from self._race(tokens, case)
 
-    def _compile(self, backend: Backend) -> Iterator[Event]:
+    def _compile(self, team: Team) -> Iterator[Event]:
         plans = list(dict.fromkeys(chain(*self.candidates.values())))
         if not self.compile_singly:
             yield Step("compiling", self.setup_seconds, is_joint_compilation=True)
-            if _compilation_error(backend, plans) is None:
+            if _compilation_error(team, plans) is None:
                 return
         for plan in plans:  # to find out whose fault it is
             yield Step("while compiling", self.setup_seconds, plan)
-            if error := _compilation_error(backend, [plan]):
+            if error := _compilation_error(team, [plan]):
                 yield Rejected(plan, f"while compiling: {error}")
 
     def _race(self, tokens: int, case: Case) -> Iterator[Event]:
@@ -132,16 +136,16 @@ class Search:
             try:
                 us[plan] = case.time_us(plan, self.gpu.timer)
             except VerificationError as error:
-                yield Rejected(plan, f"timed at {tokens} tokens: {error}")
+                yield Rejected(plan, f"timed at {tokens} tokens: {error.finding}")
         return us
 
     def _left(self, tokens: int) -> list[Plan]:
         return [plan for plan in self.candidates[tokens] if plan not in self._rejected]
 
 
-def _compilation_error(backend: Backend, plans: Sequence[Plan]) -> str | None:
+def _compilation_error(team: Team, plans: Sequence[Plan]) -> str | None:
     try:
-        backend.prepare(plans)
+        team.prepare(plans)
     except Exception as error:  # each compiler has its own
         return " ".join(traceback.format_exception_only(error)[0].split())
     return None

@@ -2,13 +2,13 @@
 
 import os
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
-from mxfp4_moe_plugin.dispatch import choose_backend
+from mxfp4_moe_plugin.dispatch import choose_team, with_precision
 from mxfp4_moe_plugin.layer import Layer, Shape
 from mxfp4_moe_plugin.plans import file as plan_file
 from mxfp4_moe_plugin.settings import Settings
@@ -30,10 +30,9 @@ def choose_layers(
 ) -> list[Findings]:
     """Empty findings for every combination, once. Raises if any cannot be tuned here."""
     layers: list[Findings] = []
-    for geometry, precision in product(geometries, precisions):
-        shape = Shape(geometry.local_experts, geometry.hidden, geometry.intermediate)
-        layer = Layer(shape, geometry.experts, gpu.device, precision)
-        backend = choose_backend(layer, settings.backend)
+    for geometry, layer in _layers(gpu, geometries, precisions, settings):
+        team = choose_team(layer, settings)
+        backend, precision = team.lead, layer.precision
         if not backend.capturable:
             raise ValueError(
                 f"{geometry.name} in {precision} runs on the {backend.name} backend here, which "
@@ -45,10 +44,20 @@ def choose_layers(
                 f"the {backend.name} backend takes a top-k of 1 to {backend.max_top_k}, and "
                 f"{geometry.name} has {geometry.top_k}"
             )
-        findings = Findings(backend(layer, settings), geometry, LADDER)
+        findings = Findings(team, geometry, LADDER)
         if all(findings.key != other.key for other in layers):
             layers.append(findings)
     return layers
+
+
+def _layers(
+    gpu: Gpu, geometries: Sequence[Geometry], precisions: Sequence[str], settings: Settings
+) -> Iterator[tuple[Geometry, Layer]]:
+    """For "auto", what it gives a W4A16 checkpoint and a W4A4 one. Most GPUs treat them alike."""
+    for geometry, precision, declared in product(geometries, precisions, ("bf16", "mxfp4")):
+        shape = Shape(geometry.local_experts, geometry.hidden, geometry.intermediate)
+        layer = Layer(shape, geometry.experts, gpu.device)
+        yield geometry, with_precision(layer, replace(settings, precision=precision), declared)
 
 
 @dataclass
@@ -98,8 +107,8 @@ class Tuner:
         if remaining := findings.remaining():
             search = Search(
                 gpu=self._gpu,
-                backend_type=type(findings.backend),
-                layer=findings.backend.layer,
+                backend_types=findings.team.types,
+                layer=findings.team.layer,
                 geometry=findings.geometry,
                 settings=self._settings,
                 candidates=remaining,
@@ -110,7 +119,7 @@ class Tuner:
             process = _Process(findings, Step("starting", SETUP_SECONDS))
             self._processes[self._pool.submit(search)] = process
         elif entries := findings.entries():
-            plan_file.update(self._output, entries)
+            plan_file.update(self._output, entries, findings.team.eligible)
             self._progress(f"{findings}: written to {self._output}")
 
     def _record(self, findings: Findings, finding: Timed | Rejected) -> None:

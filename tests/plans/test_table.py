@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from mxfp4_moe_plugin.backends.team import Team
 from mxfp4_moe_plugin.plans import table
 from mxfp4_moe_plugin.settings import Settings
 from tests.samples import LAYER, TiledBackend, plan_entry
@@ -17,7 +18,7 @@ def table_of(monkeypatch, tmp_path):
         monkeypatch.setattr(table, "builtin_files", lambda: [tmp_path / "builtin.json"])
         path = tmp_path / "mine.json" if users else None
         settings = Settings(plans_path=path, plans_content=content(users))
-        return table.PlanTable(TiledBackend(LAYER, settings), settings)
+        return table.PlanTable(Team([TiledBackend], LAYER, settings), settings)
 
     return build
 

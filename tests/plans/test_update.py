@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from mxfp4_moe_plugin.plans.file import Entry, check_updatable, parse, update
+from mxfp4_moe_plugin.plans import file
+from mxfp4_moe_plugin.plans.file import Entry, check_updatable, parse
 from tests.plans.test_file import VERSION_1
 from tests.samples import plan_entry
 
@@ -15,6 +16,10 @@ ENTRY = Entry(**plan_entry())
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "plans.json"
+
+
+def update(path, entries):
+    file.update(path, entries, {entry.backend for entry in entries})
 
 
 def read(path):
@@ -30,7 +35,7 @@ def test_what_is_written_is_read_back(path):
 
 @pytest.mark.parametrize(
     "change",
-    [{"gpu": "NVIDIA H200"}, {"backend": "other"}, {"precision": "fp8"}]
+    [{"gpu": "NVIDIA H200"}, {"backend": "other"}, {"precision": "fp8"}, {"mixed": True}]
     + [{size: 256} for size in ("experts", "global_experts", "hidden", "intermediate", "top_k")],
 )
 def test_entries_for_anything_else_stay_in_their_order(path, change):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from mxfp4_moe_plugin.backends.team import Team
 from mxfp4_moe_plugin.settings import Settings
 from mxfp4_moe_plugin.tuning.findings import Findings, Rejected, Timed
 from mxfp4_moe_plugin.tuning.journal import open_journal
@@ -20,7 +21,7 @@ def candidates(monkeypatch):
 
 
 def new_findings(layer=LAYER):
-    return Findings(ScriptedBackend(layer, Settings()), TINY, LADDER)
+    return Findings(Team([ScriptedBackend], layer, Settings()), TINY, LADDER)
 
 
 def ranges(findings):

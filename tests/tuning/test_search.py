@@ -25,7 +25,7 @@ def search(names, geometry=TINY, ladder=LADDER, gpu=GPU):
     shape = Shape(geometry.local_experts, geometry.hidden, geometry.intermediate)
     layer = Layer(shape, geometry.experts, gpu.device)
     candidates = {tokens: [plan(name) for name in names.split()] for tokens in ladder}
-    return Search(gpu, ScriptedBackend, layer, geometry, Settings(), candidates, 600, 15)
+    return Search(gpu, [ScriptedBackend], layer, geometry, Settings(), candidates, 600, 15)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,13 @@
 """The Hopper backend: what it supports, and how a plan gets from source to launch."""
 
 import functools
-import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
-from mxfp4_moe_plugin.backends.base import Backend, Plan
+from mxfp4_moe_plugin.backends.base import Backend, Plan, check_packed
 from mxfp4_moe_plugin.backends.hopper import cache, nvrtc
 from mxfp4_moe_plugin.backends.hopper.arguments import make_call, normalized
 from mxfp4_moe_plugin.backends.hopper.defaults import Defaults
@@ -85,27 +84,11 @@ class HopperBackend(Backend):
             self._launchers[plan] = plan.launcher(self.layer, module)
 
     def run(self, plan: Plan, packed: Packed, batch: Batch, out: torch.Tensor) -> None:
-        self._check_packed(packed)
+        check_packed(self.layer, packed, self._packed_sizes)
         launcher = self._launchers[plan]
-        tokens = len(batch.x)
-        if tokens == 0:
-            return
-        pieces = math.ceil(tokens / launcher.max_tokens(batch.slots))
-        size = math.ceil(tokens / pieces)
-        for first in range(0, tokens, size):
-            rows = slice(first, first + size)
-            piece = normalized(batch if pieces == 1 else batch.rows(rows))
+        for rows in batch.pieces(launcher.max_tokens(batch.slots)):
+            piece = normalized(batch.rows(rows))
             launcher.launch(make_call(packed, piece, out[rows]))
 
     def _cubin(self, plan: HopperPlan) -> bytes:
         return cache.cached_cubin(plan.source(self.layer), self._cache_folder)
-
-    def _check_packed(self, packed: Packed) -> None:
-        """The kernels trust these sizes, and engines may replace the tensors at any time."""
-        if [tensor.shape for tensor in packed] != self._packed_sizes or not all(
-            tensor.is_contiguous() and tensor.device == self.layer.device for tensor in packed
-        ):
-            raise ValueError(
-                f"the weights are not packed for {self.layer.shape} on {self.layer.device}; "
-                "they must be loaded before the first call"
-            )

@@ -1,0 +1,87 @@
+"""Stage 2: the down projection, and the weighted sum of each token's pairs."""
+
+import triton
+import triton.language as tl
+
+from mxfp4_moe_plugin.backends.triton.kernels.numerics import narrow
+from mxfp4_moe_plugin.backends.triton.kernels.operands import (
+    load_quantized_rows,
+    load_rows,
+    multiply,
+    store_rows,
+)
+from mxfp4_moe_plugin.backends.triton.kernels.sort import read_block
+
+
+@triton.jit(do_not_specialize=["slots"])
+def down(
+    intermediate,
+    intermediate_scales,
+    w2,
+    w2_scale,
+    results,  # bf16 [pairs, HIDDEN], or if ATOMIC zeroed float32 [tokens, HIDDEN]
+    pair_of_row,
+    share_of_pair,
+    blocks,
+    slots,
+    HIDDEN: tl.constexpr,
+    PADDED_HIDDEN: tl.constexpr,
+    INTERMEDIATE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    ATOMIC: tl.constexpr,
+):
+    n, block = tl.program_id(0) * BLOCK_N, tl.program_id(1)
+    if block >= tl.load(blocks):
+        return
+    expert, rows, is_real = read_block(blocks, block, BLOCK_M)
+    pairs = tl.load(pair_of_row + rows)
+    w2 += expert * (PADDED_HIDDEN * INTERMEDIATE // 2)
+    w2_scale += expert * (PADDED_HIDDEN * ((INTERMEDIATE + 255) // 256 * 8))
+
+    sums, halves = tl.zeros([BLOCK_M, BLOCK_N], tl.float32), (n, n + BLOCK_N // 2)
+    for k in range(0, INTERMEDIATE, BLOCK_K):
+        if intermediate_scales is None:
+            a, a_scales = load_rows(intermediate, rows, k, INTERMEDIATE, BLOCK_K), None
+        else:
+            a, a_scales = load_quantized_rows(
+                intermediate, intermediate_scales, rows, k, INTERMEDIATE, BLOCK_K
+            )
+        sums = multiply(sums, a, a_scales, w2, w2_scale, halves, k, INTERMEDIATE, BLOCK_K)
+
+    if ATOMIC:
+        column = n + tl.arange(0, BLOCK_N)[None, :]
+        tl.atomic_add(
+            results + (pairs // slots)[:, None] * HIDDEN + column,
+            sums * tl.load(share_of_pair + pairs)[:, None],
+            is_real[:, None] & (column < HIDDEN),
+            sem="relaxed",
+        )
+    else:
+        store_rows(results, None, pairs, is_real, n, narrow(sums, tl.bfloat16), HIDDEN)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def combine(
+    results,
+    expert_of_pair,
+    share_of_pair,
+    out,
+    slots,
+    HIDDEN: tl.constexpr,
+    BLOCK_SLOTS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
+    """Sums one token's results. Those of pairs that are not local were never written."""
+    token, column = tl.program_id(0), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    sums = tl.zeros([BLOCK_N], tl.float32)
+    for first_slot in range(0, slots, BLOCK_SLOTS):
+        slot = first_slot + tl.arange(0, BLOCK_SLOTS)
+        pair = token * slots + slot
+        is_local = tl.load(expert_of_pair + pair, slot < slots, other=-1) >= 0
+        shares = tl.load(share_of_pair + pair, slot < slots, other=0)
+        exists = is_local[:, None] & (column < HIDDEN)[None, :]
+        tile = tl.load(results + pair[:, None] * HIDDEN + column[None, :], exists, other=0)
+        sums += tl.sum(tile.to(tl.float32) * shares[:, None], axis=0)
+    tl.store(out + token * HIDDEN + column, narrow(sums, out.dtype.element_ty), column < HIDDEN)

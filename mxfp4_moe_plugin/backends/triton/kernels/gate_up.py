@@ -1,0 +1,105 @@
+"""Stage 1: gate, up and the activation, for one block and BLOCK_N intermediate columns.
+
+INTERMEDIATE is the padded size. Padding has zero weights, which every activation keeps zero.
+"""
+
+import triton
+import triton.language as tl
+
+from mxfp4_moe_plugin.backends.triton.kernels.numerics import activate, narrow, quantize
+from mxfp4_moe_plugin.backends.triton.kernels.operands import (
+    load_quantized_rows,
+    load_rows,
+    multiply,
+    store_rows,
+)
+from mxfp4_moe_plugin.backends.triton.kernels.sort import read_block
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def quantize_tokens(
+    x, codes, scales, tokens, HIDDEN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr
+):
+    """Once for each token, where `gate_up` would do it again for each expert and column tile."""
+    token, k = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.program_id(1) * BLOCK_K
+    tile = load_rows(x, tl.minimum(token, tokens - 1), k, HIDDEN, BLOCK_K)
+    store_rows(codes, scales, token, token < tokens, k, tile, HIDDEN)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def gate_up(
+    x,
+    x_scales,
+    w13,
+    w13_scale,
+    intermediate,
+    intermediate_scales,
+    split_sums,  # [rows, SPLIT_K, 2, INTERMEDIATE], if K is split
+    pair_of_row,
+    blocks,
+    slots,
+    HIDDEN: tl.constexpr,
+    PADDED_HIDDEN: tl.constexpr,
+    INTERMEDIATE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+):
+    n, block, split = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.program_id(2)
+    if block >= tl.load(blocks):
+        return
+    expert, rows, is_real = read_block(blocks, block, BLOCK_M)
+    tokens = tl.load(pair_of_row + rows) // slots
+    w13 += expert * (2 * INTERMEDIATE * PADDED_HIDDEN // 2)
+    w13_scale += expert * (2 * INTERMEDIATE * PADDED_HIDDEN // 32)
+
+    # One product for both: it is wide enough to give each warp its own weights to decode.
+    sums, halves = tl.zeros([BLOCK_M, 2 * BLOCK_N], tl.float32), (n, INTERMEDIATE + n)
+    STEPS: tl.constexpr = (HIDDEN + BLOCK_K - 1) // BLOCK_K
+    for step in range(split * STEPS // SPLIT_K, (split + 1) * STEPS // SPLIT_K):
+        k = step * BLOCK_K
+        if x_scales is not None:
+            a, a_scales = load_quantized_rows(x, x_scales, tokens, k, HIDDEN, BLOCK_K)
+        elif intermediate_scales is not None:
+            a, a_scales = quantize(load_rows(x, tokens, k, HIDDEN, BLOCK_K))
+        else:
+            a, a_scales = load_rows(x, tokens, k, HIDDEN, BLOCK_K), None
+        sums = multiply(sums, a, a_scales, w13, w13_scale, halves, k, PADDED_HIDDEN, BLOCK_K)
+    gate, up = sums.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
+
+    if SPLIT_K == 1:
+        tile = narrow(activate(gate, up, ACTIVATION), tl.bfloat16)
+        store_rows(intermediate, intermediate_scales, rows, is_real, n, tile, INTERMEDIATE)
+    else:
+        gate_rows = 2 * (rows * SPLIT_K + split)
+        store_rows(split_sums, None, gate_rows, is_real, n, gate, INTERMEDIATE)
+        store_rows(split_sums, None, gate_rows + 1, is_real, n, up, INTERMEDIATE)
+
+
+@triton.jit
+def join_splits(
+    split_sums,
+    intermediate,
+    intermediate_scales,
+    blocks,
+    INTERMEDIATE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+):
+    """Finishes a `gate_up` whose K was split. The order is fixed, so the bits are repeatable."""
+    n, block = tl.program_id(0) * BLOCK_N, tl.program_id(1)
+    if block >= tl.load(blocks):
+        return
+    _, rows, is_real = read_block(blocks, block, BLOCK_M)
+    gate = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    up = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for split in tl.static_range(SPLIT_K):
+        gate_rows = 2 * (rows * SPLIT_K + split)
+        gate += load_rows(split_sums, gate_rows, n, INTERMEDIATE, BLOCK_N)
+        up += load_rows(split_sums, gate_rows + 1, n, INTERMEDIATE, BLOCK_N)
+    tile = narrow(activate(gate, up, ACTIVATION), tl.bfloat16)
+    store_rows(intermediate, intermediate_scales, rows, is_real, n, tile, INTERMEDIATE)

@@ -1,0 +1,1 @@
+"""What our own kernels must all do. Without a GPU, Triton's run these tests in its interpreter."""

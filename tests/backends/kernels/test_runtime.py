@@ -1,0 +1,162 @@
+"""The public layer under CUDA graphs, streams and threads, and its use of memory."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from mxfp4_moe_plugin import Experts
+from mxfp4_moe_plugin.dispatch import Dispatcher
+from mxfp4_moe_plugin.layer import Layer, Shape
+from mxfp4_moe_plugin.layouts.hopper import HopperLayout
+from mxfp4_moe_plugin.settings import Settings
+from mxfp4_moe_plugin.verify import VerificationError
+from tests.backends.kernels.harness import (
+    DEVICE,
+    assert_rows_match,
+    exact,
+    random_batch,
+    random_weights,
+)
+
+pytestmark = pytest.mark.on_gpu
+
+SHAPE = Shape(32, 256, 128)
+
+
+def captured(experts, batch):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = experts(*batch[:3])
+    return graph, out
+
+
+@pytest.mark.gpu
+def test_auto_chooses_hopper_and_the_plan_follows_the_batch():
+    experts = Experts(*random_weights(SHAPE))
+    assert experts.plan(1, 8).backend == "hopper"
+    assert experts.plan(1, 8) != experts.plan(4096, 8)
+    with pytest.raises(ValueError, match="top-k of 1 to 32"):
+        experts(*random_batch(SHAPE, 1, 33)[:3])
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("tokens", [0, 2, 100, 1000])
+def test_a_graph_survives_larger_calls_and_follows_new_inputs(kernels, tokens):
+    weights = random_weights(SHAPE)
+    experts, batch = Experts(*weights, **kernels.options), random_batch(SHAPE, tokens, 4)
+    graph, out = captured(experts, batch)  # the first call
+
+    experts(*random_batch(SHAPE, 8192, 4)[:3])
+    canaries = [torch.full((1 << size,), 7, device=DEVICE) for size in range(6, 22)]
+    for tensor, new in zip(batch[:3], random_batch(SHAPE, tokens, 4, seed=1), strict=False):
+        tensor.copy_(new)
+    out.fill_(torch.nan)
+    graph.replay()
+    expected = exact(weights, batch, precision=kernels.precision)
+    assert_rows_match(out, expected, precision=kernels.precision)
+    assert all((canary == 7).all() for canary in canaries)
+
+    del graph
+    torch.cuda.empty_cache()
+    assert torch.equal(experts(*batch[:3]), out)
+
+
+def test_calls_do_not_sync(kernels):
+    experts = Experts(*random_weights(SHAPE), **kernels.options)
+    batches = [random_batch(SHAPE, tokens, 4) for tokens in (1, 100, 3000)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert all(experts(*batch[:3]).shape == batch.x.shape for batch in batches)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("tokens", [2, 100, 1000])
+def test_each_call_sees_the_output_of_the_one_before(tokens, kernels):
+    """Kernels start before their predecessors end, and reuse the same scratch."""
+    experts = Experts(*random_weights(SHAPE), **kernels.options)
+    x, shares, ids = random_batch(SHAPE, tokens, 4)[:3]
+
+    def chain(between):
+        y = x
+        for _ in range(3):
+            y = experts(y, shares, ids)
+            between()
+        return y
+
+    expected = chain(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(out, expected)
+
+
+@pytest.mark.large
+def test_threads_and_streams_share_the_gpu(kernels):
+    shape = Shape(33, 7168, 512)
+    experts, square = Experts(*random_weights(shape), **kernels.options), torch.eye(2048).to(DEVICE)
+    batches = [random_batch(shape, tokens, 9) for tokens in (2, 64, 300, 1000)]
+    expected = [experts(*batch[:3]) for batch in batches]
+    torch.cuda.synchronize()
+
+    def repeat(batch):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            outputs = [(experts(*batch[:3]), square @ square)[0] for _ in range(20)]
+            torch.cuda.current_stream().synchronize()
+        return outputs
+
+    with ThreadPoolExecutor(len(batches)) as pool:
+        for outputs, alone in zip(pool.map(repeat, batches), expected, strict=True):
+            assert all(torch.equal(out, alone) for out in outputs)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.gpu), "triton"])
+def test_loading_keeps_one_copy(backend):
+    shape = Shape(256, 7168, 256)
+    dispatcher = Dispatcher(
+        Layer(shape, 256, DEVICE), replace(Settings.from_env(), backend=backend)
+    )
+    dispatcher.load(dispatcher.allocate())  # start-up, which also makes cuBLAS's workspace
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+
+    weights = dispatcher.allocate()
+    plain_bytes = sum(tensor.nbytes for tensor in weights)
+    packed = dispatcher.load(weights)
+    del weights
+    assert sum(tensor.nbytes for tensor in packed) == plain_bytes
+    assert torch.cuda.memory_allocated() - before <= 1.01 * plain_bytes
+    assert torch.cuda.max_memory_allocated() - before <= 1.15 * plain_bytes
+
+
+def test_the_arguments_can_be_freed():
+    weights = random_weights(SHAPE)
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in weights]
+    experts = Experts(*weights)
+    del weights
+    assert not any(storage() for storage in storages)
+    assert experts(*random_batch(SHAPE, 3, 2)[:3]).isfinite().all()
+
+
+@pytest.mark.gpu
+def test_start_up_catches_a_kernel_that_reads_another_layout(monkeypatch):
+    pack = HopperLayout.pack
+    monkeypatch.setattr(HopperLayout, "pack", lambda *given: [t.flip(1) for t in pack(*given)])
+    with pytest.raises(VerificationError, match="differs from the reference"):
+        Experts(*random_weights(SHAPE))
+
+
+def test_verify_always_passes_eagerly_and_stands_aside_under_capture(monkeypatch):
+    monkeypatch.setenv("MXFP4_MOE_VERIFY", "always")
+    experts, batch = Experts(*random_weights(SHAPE)), random_batch(SHAPE, 20, 4)
+    graph, out = captured(experts, batch)
+    graph.replay()
+    assert torch.equal(out, experts(*batch[:3]))

@@ -1,0 +1,125 @@
+"""Sizes and address arithmetic."""
+
+import pytest
+import torch
+
+from mxfp4_moe_plugin import Experts
+from mxfp4_moe_plugin.backends.hopper.sorted import MAX_SCRATCH_BYTES
+from mxfp4_moe_plugin.layer import Shape, Weights
+from mxfp4_moe_plugin.layouts import aiter
+from tests.backends.kernels.harness import (
+    DEVICE,
+    ON_GPU,
+    Bench,
+    assert_rows_match,
+    exact,
+    random_batch,
+    random_weights,
+)
+from tests.samples import relative_error
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(1, 32, 32),
+        Shape(2, 416, 288),
+        pytest.param(Shape(48, 2912, 160), marks=pytest.mark.on_gpu),
+        pytest.param(Shape(7, 416, 640), marks=pytest.mark.on_gpu),
+    ],
+    ids=str,
+)
+def test_ragged_sizes(kernels, shape):
+    bench = Bench(shape, kernels)
+    for tokens in (300, 1, 9, 33) if ON_GPU else (5,):
+        bench.check(random_batch(shape, tokens, 3))
+
+
+def test_more_pairs_than_the_sort_reads_at_once(kernels):
+    shape = Shape(2, 32, 32)
+    batch = random_batch(Shape(40, 32, 32), 300, 8)  # few are local, so few blocks need running
+    Bench(shape, kernels).check(batch)
+
+
+@pytest.mark.on_gpu
+def test_every_count_of_rows(kernels):
+    """Expert e gets e + 1 rows, which reaches each N and each way to cut an expert in two."""
+    shape = Shape(1024, 128, 384)
+    ids = torch.arange(200, device=DEVICE).repeat_interleave(torch.arange(1, 201, device=DEVICE))
+    ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].view(-1, 4)
+    Bench(shape, kernels).check(random_batch(shape, *ids.shape)._replace(topk_ids=ids))
+
+
+@pytest.mark.on_gpu
+def test_most_experts_and_slots(kernels):
+    shape = Shape(1024, 128, 384)
+    bench = Bench(shape, kernels)
+    for tokens in (1, 8, 200):
+        bench.check(random_batch(shape, tokens, 32))
+
+
+@pytest.mark.on_gpu
+@pytest.mark.large
+def test_deepseek_v3_across_batch_sizes(kernels):
+    shape = Shape(33, 7168, 512)
+    bench = Bench(shape, kernels)
+    for tokens in (1, 2, 16, 128, 512):  # with stage-1 items whole, halved and quartered
+        bench.check(random_batch(shape, tokens, 9))
+
+
+@pytest.mark.on_gpu
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("shape", "top_k", "counts"),
+    [
+        # The contest's seven timed calls, then its three checked ones.
+        (Shape(257, 7168, 256), 9, (16, 128, 512)),
+        (Shape(33, 7168, 512), 9, (16, 128, 512)),
+        (Shape(33, 7168, 2048), 9, (512, 32)),
+        (Shape(257, 4096, 1024), 9, (8,)),
+        (Shape(65, 4096, 1536), 7, (128,)),
+    ],
+    ids=str,
+)
+def test_full_size_layers_from_shuffled_weights(kernels, shape, top_k, counts):
+    weights = random_weights(shape)
+    shuffles = [aiter.shuffle_weight, lambda scales: aiter.shuffle_scale(scales.flatten(0, 1))] * 2
+    shuffled = (shuffle(tensor) for shuffle, tensor in zip(shuffles, weights, strict=True))
+    experts = Experts(*shuffled, layout="aiter", **kernels.options)
+    for tokens in counts:
+        batch = random_batch(shape, tokens, top_k)
+        got, expected = experts(*batch[:3]), exact(weights, batch, precision=kernels.precision)
+        assert_rows_match(got, expected, f"{tokens} tokens", kernels.precision)
+        assert kernels.precision == "fp8" or relative_error(got, expected) < 0.01
+
+
+@pytest.mark.on_gpu
+@pytest.mark.large
+def test_weights_past_4_gib(kernels):
+    shape = Shape(600, 7168, 2048)  # w2 alone has 4.4 GiB
+    last = random_weights(Shape(1, 7168, 2048))
+    # Only the last expert is real, and the plain tensors take no memory.
+    bench = Bench(shape, kernels, Weights(*(tensor.expand(600, -1, -1) for tensor in last)))
+    for tensor in bench.packed:
+        tensor[:-1] = 0
+    batch = random_batch(shape, 5, 2)
+    bench.check(batch._replace(topk_ids=torch.full_like(batch.topk_ids, 599)))
+
+
+@pytest.mark.on_gpu
+@pytest.mark.large
+def test_activations_past_4_gib_in_bounded_scratch(kernels):
+    shape, tokens = Shape(4, 7168, 32), 310_000
+    bench, batch = Bench(shape, kernels), random_batch(shape, tokens, 2)
+    sample = slice(tokens - 1, None, 1), slice(0, tokens, 997)
+    for plan in bench.plans:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        out = bench.run(plan, batch)
+        scratch = torch.cuda.max_memory_allocated() - before - out.nbytes
+        assert scratch < MAX_SCRATCH_BYTES * 1.01
+        assert out.isfinite().all()
+        for rows in sample:
+            expected = exact(bench.weights, batch.rows(rows), precision=kernels.precision)
+            assert_rows_match(out[rows], expected, plan, kernels.precision)
+        del out
