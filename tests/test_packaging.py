@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.xdist_group("packaging")
+
 ROOT = Path(__file__).parents[1]
-PLAN_FILES = sorted(path.name for path in (ROOT / "configs/plans").glob("*.json"))
+PLANS = ROOT / "configs/plans"
 
 
 @pytest.fixture(scope="module", params=[["--wheel"], []], ids=["direct", "via the sdist"])
@@ -38,17 +40,19 @@ def distribution(site):
 
 def test_it_holds_the_package_its_cuda_sources_and_its_plans(site):
     files = package_files(site)
-    assert files == package_files(ROOT) | {f"plans/builtin/{name}" for name in PLAN_FILES}
+    plans = {f"plans/builtin/{path.relative_to(PLANS)}" for path in PLANS.rglob("*.json")}
+    assert files == package_files(ROOT) | plans
     assert {"py.typed", "plans/builtin/h100.json"} <= files
     assert any(name.startswith("backends/hopper/csrc/") for name in files)
     assert [path.name for path in site.iterdir() if not path.suffix] == ["mxfp4_moe_plugin"]
 
 
-def test_it_declares_the_command_and_the_vllm_plugins(site):
+def test_it_declares_the_command_and_the_engines_plugins(site):
     assert {(point.group, point.name) for point in distribution(site).entry_points} == {
         ("console_scripts", "mxfp4-moe"),
         ("vllm.general_plugins", "mxfp4_moe"),
         ("vllm.platform_plugins", "mxfp4_moe_cpu_trial"),
+        ("sglang.srt.plugins", "mxfp4_moe"),
     }
 
 
@@ -70,4 +74,4 @@ def test_outside_the_checkout_its_entry_points_load_and_its_plans_are_found(site
         [sys.executable, "-P", "-c", script], env=environment, text=True
     )
     folder = site / "mxfp4_moe_plugin/plans/builtin"
-    assert found.splitlines() == [str(folder / name) for name in PLAN_FILES]
+    assert found.splitlines() == sorted(str(folder / path.name) for path in PLANS.glob("*.json"))

@@ -1,6 +1,5 @@
 """The AITER backend: what it supports, and a call's tensors as AITER takes them."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.nn.functional import pad
 from mxfp4_moe_plugin.backends.aiter.choices import FUSED_MOE, candidates, ladders, make_plan
 from mxfp4_moe_plugin.backends.aiter.library import Library, why_not_installed
 from mxfp4_moe_plugin.backends.aiter.plan import AiterPlan, Call
-from mxfp4_moe_plugin.backends.base import Backend, Plan
+from mxfp4_moe_plugin.backends.base import Backend, Plan, check_packed
 from mxfp4_moe_plugin.hardware import architecture
 from mxfp4_moe_plugin.layer import Batch, Layer, Packed, Weights
 from mxfp4_moe_plugin.layouts.shuffled import ShuffledLayout, padded_shape
@@ -82,13 +81,9 @@ class AiterBackend(Backend):
 
     def run(self, plan: Plan, packed: Packed, batch: Batch, out: torch.Tensor) -> None:
         assert isinstance(plan, AiterPlan)
-        weights, tokens = self._weights(packed), len(batch.x)
-        if tokens == 0:
-            return
-        size = math.ceil(tokens / math.ceil(tokens / self._max_tokens(batch.slots)))
+        weights = self._weights(packed)
         with torch.cuda.device_of(out):  # FlyDSL and Triton launch on the current device
-            for first in range(0, tokens, size):
-                rows = slice(first, first + size)
+            for rows in batch.pieces(self._max_tokens(batch.slots)):
                 piece = batch.rows(rows)
                 piece = piece._replace(x=self._padded_rows(piece.x))
                 plan.run(Call(self._aiter, self.layer, weights, piece, out[rows]))
@@ -108,13 +103,7 @@ class AiterBackend(Backend):
 
     def _weights(self, packed: Packed) -> Weights:
         """Views made at each call: engines replace the tensors, and any view loses the mark."""
-        if [tensor.shape for tensor in packed] != self._packed_sizes or not all(
-            tensor.is_contiguous() and tensor.device == self.layer.device for tensor in packed
-        ):
-            raise ValueError(
-                f"the weights are not packed for {self.layer.shape} on {self.layer.device}; "
-                "they must be loaded before the first call"
-            )
+        check_packed(self.layer, packed, self._packed_sizes)
         weights = Weights(*map(torch.Tensor.view, packed, _DTYPES))
         for codes in (weights.w13, weights.w2):
             vars(codes)["is_shuffled"] = True  # without it AITER runs kernels for plain weights

@@ -1,6 +1,6 @@
 """Any batch's routing, made fit for AITER in one launch and with no host sync.
 
-AITER's sorts index a table by token and expert: an id out of range writes outside it, and of a
+AITER's sort indexes a table by token and expert: an id out of range can write outside it, and of a
 repeated id one slot survives. Given a weight of zero, its quantiser clears the row that all of the
 token's slots share. So repeats are merged, and a slot that adds nothing is masked or filled.
 """
@@ -36,7 +36,7 @@ def filled(layer: Layer, batch: Batch) -> Routing:
 
 def copy_output(rows: torch.Tensor, out: torch.Tensor, routing: Routing) -> None:
     """Crop and convert `rows`. A token that had only fillers gets zeros, even if its x is NaN."""
-    from mxfp4_moe_plugin.backends.aiter.routing_kernels import copy_rows
+    from mxfp4_moe_plugin.backends.aiter.routing_kernels import copy_rows  # loads Triton
 
     tokens, hidden = out.shape
     if routing.has_expert is None:

@@ -58,6 +58,7 @@ def test_a_plan_survives_a_plan_file():
 
 def test_shipped_plans_are_for_these_kernels():
     entries = [entry for path in builtin_files() for entry in parse(path.read_bytes(), path)]
+    entries = [entry for entry in entries if entry.backend == HopperBackend.name]
     assert {entry.revision for entry in entries} == {HopperBackend.revision}
     for entry in entries:
         assert HopperBackend.make_plan(entry.precision, entry.plan).choices == entry.plan

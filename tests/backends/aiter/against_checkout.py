@@ -1,0 +1,201 @@
+"""AITER's real Python, from the checkout in AITER_CHECKOUT, over the model of its kernels."""
+
+import csv
+import os
+import sys
+from enum import Enum
+from pathlib import Path
+
+import pytest
+import torch
+
+from mxfp4_moe_plugin.activation import Activation
+from mxfp4_moe_plugin.backends.aiter import routing
+from mxfp4_moe_plugin.backends.aiter.backend import AiterBackend
+from mxfp4_moe_plugin.backends.aiter.kernel_names import parse
+from mxfp4_moe_plugin.layer import Shape
+from tests.backends.aiter import harness
+from tests.backends.aiter.checkout import import_aiter, take_snapshot
+from tests.backends.aiter.harness import CPU, FUSED_MOE, Bench, a4w4, ck1, ck2, flydsl
+from tests.backends.aiter.model import package
+
+CHECKOUT = Path(os.environ["AITER_CHECKOUT"])
+SHAPE, TOKENS, TOP_K = Shape(4, 1024, 256), 8, 3
+SHIPPED = {
+    AiterBackend.make_plan(entry.precision, entry.plan): None
+    for entry in harness.shipped("candidates/mi355x.json")
+}
+CK_THEN_FLYDSL = a4w4(32, ck1(32), flydsl(2, "16x128x128_atomic_sbm32"))
+OTHERS = [
+    *harness.EACH_KIND,
+    a4w4(32, flydsl(1, "32x32x256_w4_bnt0_xcd4_kw4_fp4"), ck2(32)),
+    a4w4(64, ck1(64), flydsl(2, "64x128x256_atomic_persist_async_w4_cumul3")),
+]
+STAGED = [plan for plan in dict.fromkeys([*SHIPPED, *OTHERS]) if plan != FUSED_MOE]
+OTHER_ACTIVATIONS = [
+    Activation(limit=2),
+    Activation("swiglu_oai", limit=3),
+    Activation("situ", beta=4, linear_beta=3),
+]
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("aiter")
+    import_aiter(CHECKOUT, folder)
+    return folder
+
+
+@pytest.fixture
+def dispatch(scratch):
+    module = sys.modules["aiter.fused_moe"]
+    module.cfg_2stages = None  # each test writes its own table
+    module.get_2stage_cfgs.cache_clear()
+    return module
+
+
+@pytest.fixture
+def calls(dispatch, on_the_cpu, monkeypatch):
+    """Only the functions that launch kernels are the model's."""
+    calls = []
+    for name, body in package.KERNELS.items():
+        for module in (sys.modules[package.SNAPSHOT["functions"][name]["module"]], dispatch):
+            if hasattr(module, name):
+                monkeypatch.setattr(module, name, package.bound(name, body, calls))
+    return calls
+
+
+def write_table(scratch, plan, activation="Silu"):
+    """One row, for a layer of `SHAPE`, that names the kernels of `plan`."""
+    fp4, is_a4w4 = "torch.float4_e2m1fn_x2", plan.kernel == "a4w4"
+    row = {"gfx": "gfx950", "cu_num": 256, "token": TOKENS, "topk": TOP_K, "expert": SHAPE.experts}
+    row |= {"model_dim": SHAPE.hidden, "inter_dim": SHAPE.intermediate, "dtype": "torch.bfloat16"}
+    row |= {"q_dtype_a": fp4 if is_a4w4 else "torch.bfloat16", "q_dtype_w": fp4}
+    row |= {"act_type": f"ActivationType.{activation}", "q_type": "QuantType.per_1x32"}
+    row |= {"use_g1u1": 1, "doweight_stage1": 0, "run_1stage": 0, "block_m": plan.block_rows}
+    row |= {"ksplit": 0 if is_a4w4 else plan.split_k}
+    row |= {f"kernelName{n}": plan.choices.get(f"stage{n}", "cktile") for n in (1, 2)}
+    with (scratch / "tuned.csv").open("w") as file:
+        csv.writer(file).writerows([row.keys(), row.values()])
+
+
+def described(call):
+    def describe(value):
+        if isinstance(value, torch.Tensor):
+            content = value.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+            return value.dtype, tuple(value.shape), hasattr(value, "is_shuffled"), hash(content)
+        return value.value if isinstance(value, Enum) else value
+
+    return {name: describe(value) for name, value in call.arguments.items()}
+
+
+def intended_differences(plan):
+    """Each function's arguments in which we differ from AITER's dispatch, and why."""
+    if plan.kernel == "cktile":
+        yield "moe_sorting_opus_fwd", "local_topk_ids"  # read only with a bias
+        return
+    # With weights, it clears a token's row for one slot's weight of zero.
+    yield "fused_dynamic_mxfp4_quant_moe_sort", "sorted_weights"
+    if plan.stage1.startswith("flydsl"):
+        yield "flydsl_moe_stage1", "topk_ids"  # read only with a bias
+    if "reduce" in plan.stage2:  # nothing adds to the output, so we do not clear it
+        yield ("moe_sorting_opus_fwd" if plan.sort == "opus" else "moe_sorting_fwd"), "moe_buf"
+    if plan.persist is not None:  # a table's row cannot ask for this
+        yield "flydsl_moe_stage2", "persist"
+    if plan.non_temporal:  # nor for this
+        yield "ck_moe_stage1_fwd", "use_non_temporal_load"
+        if plan.stage2.startswith("moe_ck"):
+            yield "ck_moe_stage2_fwd", "use_non_temporal_load"
+
+
+def test_the_snapshot_is_true_of_the_checkout(scratch):
+    found = take_snapshot(CHECKOUT)
+    assert found | {"commit": None} == package.SNAPSHOT | {"commit": None}
+
+
+def test_the_real_library_has_all_that_any_candidate_needs(scratch):
+    for shape in (Shape(257, 7168, 256), Shape(896, 3584, 384)):
+        backend = harness.make_backend(shape)
+        for tokens in (1, 2048, 32768):
+            backend.prepare([*backend.candidate_plans(tokens, 9), *STAGED])
+
+
+def test_the_model_reads_suffixes_as_aiter_does(scratch):
+    real = sys.modules["aiter.ops.flydsl.moe_kernels"].get_flydsl_kernel_params
+    model = package.bound("get_flydsl_kernel_params", package.get_flydsl_kernel_params, [])
+    for name in {plan.choices.get(stage, "") for plan in STAGED for stage in ("stage1", "stage2")}:
+        assert model(name) == real(name)
+
+
+@pytest.mark.parametrize(
+    "plan, activation",
+    [(plan, Activation()) for plan in STAGED if plan.kernel == "a4w4"]
+    # Its dispatch runs cktile on this layout only for swiglu_oai, and then with the Opus sort.
+    + [(harness.cktile(split_k=splits), Activation("swiglu_oai")) for splits in (2, 4)]
+    + [(harness.FLYDSL_ATOMIC, activation) for activation in OTHER_ACTIVATIONS],
+    ids=str,
+)
+def test_our_calls_are_those_of_aiter_s_dispatch(
+    scratch, dispatch, calls, monkeypatch, plan, activation
+):
+    """Every argument of every launch, down to the bytes of its tensors."""
+    kind = {"silu": "Silu", "swiglu_oai": "Swiglu", "situ": "Situv2"}[activation.kind]
+    write_table(scratch, plan, kind)
+    monkeypatch.setattr(dispatch, "_USE_CK_MOE_SORTING", plan.sort == "ck")
+    monkeypatch.setattr(dispatch, "_SWIGLU_MXFP4_BF16_BOUND", 256 * (plan.kernel == "cktile"))
+    monkeypatch.setenv("AITER_SITUV2_A4W4", "1")
+    monkeypatch.setenv("AITER_FLYDSL_FORCE", "0")  # or it overrides a row that names only CK
+    bench = Bench(CPU, SHAPE, activation=activation)
+    batch = bench.batch(TOKENS, TOP_K + 1)  # under a mask it looks up one slot fewer
+    ours = bench.run(plan, batch)
+    our_calls = calls.copy()
+
+    calls.clear()
+    weights, routed = bench.backend._weights(bench.packed), routing.masked(bench.layer, batch)
+    with harness.poisoned():
+        theirs = dispatch.fused_moe(
+            *(batch.x, weights.w13, weights.w2, routed.weights, routed.ids, routed.expert_mask),
+            activation=getattr(dispatch.ActivationType, kind),
+            quant_type=dispatch.QuantType.per_1x32,
+            w1_scale=weights.w13_scale,
+            w2_scale=weights.w2_scale,
+            swiglu_limit=activation.limit,
+            beta=activation.beta,
+            linear_beta=activation.linear_beta,
+        )
+
+    assert [call.name for call in our_calls] == [call.name for call in calls]
+    differences = {
+        (our.name, name)
+        for our, their in zip(our_calls, calls, strict=True)
+        for name, _ in described(our).items() ^ described(their).items()
+    }
+    assert differences == set(intended_differences(plan))
+    assert torch.equal(ours, theirs)
+    harness.assert_small(bench.errors(plan, batch, ours), plan)
+
+
+@pytest.mark.parametrize("global_experts", [4, 16], ids=["whole", "expert parallel"])
+@pytest.mark.parametrize("row", [CK_THEN_FLYDSL, harness.FLYDSL_REDUCE], ids=["ck", "flydsl"])
+def test_fused_moe_finds_its_tuned_row_and_takes_any_routing(scratch, calls, row, global_experts):
+    write_table(scratch, row)
+    bench = Bench(CPU, SHAPE, global_experts=global_experts)
+    batch = bench.batch(TOKENS, TOP_K)
+    batch.topk_ids[:3] = torch.tensor([[-1, -1, -1], [2, 2, 99], [0, 1, 3]])
+    batch.topk_weights[2, 1] = 0
+    bench.check(batch, [FUSED_MOE])
+    assert calls[-1].arguments["tile_m"] == parse(row.stage2, 2).tile_rows != 32  # its untuned one
+
+
+def test_aiter_s_dispatch_does_drop_the_clamp_with_a_ck_stage_1(scratch, dispatch, calls):
+    """This is why a layer with a clamp never takes `fused_moe`."""
+    plan = CK_THEN_FLYDSL
+    write_table(scratch, plan)
+    bench = Bench(CPU, SHAPE)
+    x, shares, ids = (batch := bench.batch(TOKENS, TOP_K))[:3]
+    w13, w13_scale, w2, w2_scale = bench.backend._weights(bench.packed)
+    scales = {"w1_scale": w13_scale, "w2_scale": w2_scale}
+    out = dispatch.fused_moe(
+        x, w13, w2, shares, ids, quant_type=dispatch.QuantType.per_1x32, swiglu_limit=0.1, **scales
+    )
+    harness.assert_small(bench.errors(plan, batch, out), plan)  # against no clamp
