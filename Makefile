@@ -1,7 +1,9 @@
 # Needs only Python 3.11+ and make. Everything else is installed into $(VENV) on first use.
 PYTHON ?= python3
 VENV ?= .venv
-SOURCES := mxfp4_moe_plugin tests
+SOURCES := mxfp4_moe_plugin tests docs deploy
+PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist loadgroup
+INSTALL := $(VENV)/bin/uv pip install --python $(VENV)/bin/python
 
 # vLLM starts several processes, and without bytecode each compiles thousands of modules again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -9,21 +11,31 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: demo test lint install
 
-demo: install
+demo: $(VENV)/installed
 	$(VENV)/bin/mxfp4-moe demo
 
-test: lint
-	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+# The tests run side by side, so torch's own threads would only compete with them.
+test: install lint
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest $(PYTEST_ARGS)
 
-lint: install
+lint: $(VENV)/installed
 	$(VENV)/bin/ruff check $(SOURCES)
 	$(VENV)/bin/ruff format --check $(SOURCES)
 	$(VENV)/bin/mypy
 
-install: $(VENV)/installed
+install: $(VENV)/installed $(VENV)/sglang-installed $(VENV)/deploy-tools-installed
 
 $(VENV)/installed: pyproject.toml | $(VENV)/bin/uv
-	$(VENV)/bin/uv pip install --python $(VENV)/bin/python --editable '.[vllm,dev]'
+	$(INSTALL) --editable '.[vllm,dev]'
+	touch $@
+
+# SGLang's pins clash with vLLM's, so it gets a folder that only its tests put on the path.
+$(VENV)/sglang-installed: tests/sglang/requirements.txt | $(VENV)/bin/uv
+	$(INSTALL) --no-deps --target $(VENV)/sglang-overlay --requirements $<
+	touch $@
+
+$(VENV)/deploy-tools-installed: tests/deploy/tools.py | $(VENV)/installed
+	$(VENV)/bin/python -m tests.deploy.tools
 	touch $@
 
 $(VENV)/bin/uv:
