@@ -53,10 +53,12 @@ def accuracy(
     from mxfp4_moe_plugin.serving.drift import Limits
     from mxfp4_moe_plugin.serving.prompts import BUILT_IN, read_prompts
     from mxfp4_moe_plugin.serving.servers import check_reachable
-    from mxfp4_moe_plugin.serving.sides import choose_sides
+    from mxfp4_moe_plugin.serving.sides import SLICE, choose_sides
 
     if not math.isfinite(max_drift + min_agreement):
         raise ValueError("--max-drift and --min-agreement must be finite numbers")
+    if SLICE in (model, baseline_model):
+        raise ValueError(f"{SLICE} has dummy weights and random routing; give a real MODEL")
     if baseline_file and (prompts or save):
         raise ValueError(
             "--baseline-file holds its prompts already; leave out --prompts and --save"

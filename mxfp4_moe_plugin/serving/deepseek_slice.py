@@ -24,6 +24,7 @@ _SIZES = {
     "n_group": 8,
     "topk_group": 4,
     "q_lora_rank": 1536,
+    "max_position_embeddings": 163840,
 }
 _WEIGHT_BYTES = 26 * 2**30
 _OTHER_BYTES = 6 * 2**30  # a generous allowance for activations, graphs and CUDA's context
@@ -37,10 +38,9 @@ _ENVIRONMENT = {
 }
 
 
-def write_slice(folder: Path, sweep: Sweep) -> None:
+def write_slice(folder: Path) -> None:
     """A config, and a tokenizer whose words are the tokens' ids. The weights are vLLM's dummies."""
     config = TinyModel("plain").config() | _SIZES
-    config["max_position_embeddings"] = max(4096, _request_tokens(sweep))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
     tokenizer = Tokenizer(models.WordLevel({str(id_): id_ for id_ in range(VOCABULARY)}, "0"))

@@ -20,7 +20,7 @@ Say = Callable[[str], object]
 _START_TIMEOUT_S = 3 * 3600  # a first start downloads hundreds of gigabytes
 _CONNECT_TIMEOUT_S = 30
 _DEFAULT_ENVIRONMENT = ONE_HOST | {"VLLM_ENGINE_READY_TIMEOUT_S": str(_START_TIMEOUT_S)}
-_STOCK_BACKEND = r"Using (\S+(?: \S+)? (?:MoE backend|backend for \w*mxfp4\w*))"
+_STOCK_BACKEND = r"Using (\S+(?: \S+)? (?:MoE backend|backend(?= for \S*mxfp4)))"
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,8 @@ def _when_ready(side: Local, started: Launch) -> Server:
         facts = {
             "engine": side.engine,
             "engine_version": _version(side.engine),
-            "plugin_version": _version("mxfp4-moe-plugin") if plans else None,
+            "plugin_version": _version("mxfp4-moe-plugin"),
+            "uses_plugin": plans is not None,
             "flags": list(side.flags),
             "environment": {
                 **{k: v for k, v in sorted(os.environ.items()) if k.startswith("MXFP4_MOE_")},

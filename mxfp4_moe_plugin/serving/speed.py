@@ -64,7 +64,7 @@ def in_turns(sides: Sequence[Side], sweep: Sweep, gpu: Gpu | None) -> Iterator[l
 
             copies = deepseek_slice.copies_that_fit(sweep, gpu.memory_bytes)
             room = copies if slices == local else 1
-            deepseek_slice.write_slice(Path(folder), sweep)
+            deepseek_slice.write_slice(Path(folder))
             for name in (side.name for side in slices):
                 ready[name] = deepseek_slice.serving_slice(ready[name], Path(folder), sweep)
         every = [ready.get(side.name, side) for side in sides]

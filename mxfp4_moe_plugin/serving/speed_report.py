@@ -96,7 +96,8 @@ def plot(results: Results, path: Path) -> None:
             if found:
                 medians = [each.median for each in found]
                 bars = [[e.median - e.min for e in found], [e.max - e.median for e in found]]
-                panel.errorbar(levels, medians, bars, fmt="o-", capsize=3, c=colour, label=name)
+                label = _label(name, results.servers[name])
+                panel.errorbar(levels, medians, bars, fmt="o-", capsize=3, c=colour, label=label)
         better = "higher" if metric == _THROUGHPUT else "lower"
         panel.set(title=f"{heading} ({better} is better)", xlabel="concurrency", xscale="log")
         panel.set_xticks(levels, labels=[str(level) for level in levels])
@@ -106,7 +107,7 @@ def plot(results: Results, path: Path) -> None:
     figure.axes[0].legend()
     figure.suptitle(f"{results.servers[CANDIDATE]['model']}: {_title(results)}", parse_math=False)
     with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path)
+        figure.savefig(path, dpi=150)
 
 
 def _record(results: Results, concurrency: int) -> dict[str, Any]:
@@ -117,6 +118,12 @@ def _record(results: Results, concurrency: int) -> dict[str, Any]:
         record[name]["runs"] = [asdict(run) for run in results.runs[name, concurrency]]
     record["speedup"] = {metric: speedup(results, concurrency, metric) for metric in _HEADINGS}
     return record
+
+
+def _label(name: str, facts: dict[str, Any]) -> str:
+    if "url" in facts:  # what runs there is unknown
+        return name
+    return f"{name}: {'the plugin' if facts['uses_plugin'] else 'stock'}"
 
 
 def _title(results: Results) -> str:
