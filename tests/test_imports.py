@@ -16,21 +16,14 @@ MODULES = sorted(str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("*.py"
 ROOMS = [
     *("cli", "doctor", "serving", "demo", "__init__"),
     *("vllm", "sglang", "tuning", "checkpoint", "experts"),
-    *(
-        "dispatch",
-        "startup",
-        "verify",
-        "plans",
-        "backends",
-        "layouts",
-        "layer",
-        "activation",
-        "mxfp4",
-    ),
-    *("hardware", "settings"),
+    *("dispatch", "startup", "verify", "plans", "backends", "layouts"),
+    *("layer", "activation", "mxfp4", "hardware", "versions", "settings"),
 ]
 ENGINES = {"vllm", "sglang"}
-KNOW_AN_ENGINE = ("cli/demo.py", "demo/", "doctor/", "vllm/", "sglang/", "tuning/peers.py")
+KNOW_AN_ENGINE = (
+    *("cli/demo.py", "demo/", "doctor/", "vllm/", "sglang/"),
+    *("serving/vllm_client.py", "tuning/peers.py"),
+)
 
 
 def imports_of(module):

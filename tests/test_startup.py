@@ -166,6 +166,12 @@ def test_auto_never_goes_below_the_checkpoint(monkeypatch, setting, declared, gp
     assert layer.precisions == precisions
 
 
+def test_tuning_on_hopper_adds_fp8_for_a_model_that_declares_it(monkeypatch):
+    monkeypatch.setattr(dispatch.HopperBackend, "why_not", lambda layer: None)
+    layers = choose_layers(CPU, [TINY], ["auto"], Settings(), declares_fp8=True)
+    assert [str(findings) for findings in layers] == ["tiny bf16", "tiny fp8"]
+
+
 def test_tuning_on_gfx950_races_both_backends_and_writes_a_mixed_table(monkeypatch, tmp_path):
     monkeypatch.setattr(dispatch, "architecture", lambda device: "gfx950")
     plain, mixed = choose_layers(CPU, [TINY], ["auto"], Settings())

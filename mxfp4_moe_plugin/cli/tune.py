@@ -65,12 +65,14 @@ def tune(
     from mxfp4_moe_plugin.tuning import summary
     from mxfp4_moe_plugin.tuning.gpu import find_gpu
     from mxfp4_moe_plugin.tuning.journal import open_journal
+    from mxfp4_moe_plugin.tuning.models import declares_fp8
     from mxfp4_moe_plugin.tuning.tuner import Tuner, choose_layers
 
     output = _checked_output(output)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
     gpu = find_gpu()
-    layers = choose_layers(gpu, geometries, precisions, settings)
+    in_fp8 = model is not None and declares_fp8(model)
+    layers = choose_layers(gpu, geometries, precisions, settings, declares_fp8=in_fp8)
     try:
         with open_journal(output) as journal:
             tuner = Tuner(gpu, settings, output, journal, jobs=jobs, progress=options.show_progress)

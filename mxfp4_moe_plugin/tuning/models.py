@@ -1,7 +1,8 @@
-"""The sizes of a model's MoE layers, from its config.json."""
+"""The sizes and precisions of a model's MoE layers, from its config.json."""
 
 from typing import Any
 
+from mxfp4_moe_plugin.checkpoint.formats import Format
 from mxfp4_moe_plugin.checkpoint.loading import padded_share
 from mxfp4_moe_plugin.checkpoint.reading import open_source
 from mxfp4_moe_plugin.checkpoint.reading.sizes import Sizes, text_config
@@ -36,6 +37,14 @@ def model_geometries(model: str, *, tp: int = 1, ep: int = 1) -> list[Geometry]:
         return [routed]
     # Whether it is fused also depends on the checkpoint's exclusions and the server's flags.
     return [routed, Geometry(f"{name} fused", experts + 1, hidden, share, top_k + 1, shared=1)]
+
+
+def declares_fp8(model: str) -> bool:
+    """Whether its config gives the experts FP8 activations, which `auto` follows on Hopper."""
+    try:
+        return Format.of(open_source(model).config).experts.activations == "fp8"
+    except ValueError:  # a release that we cannot serve still gives the sizes of one that we can
+        return False
 
 
 def _can_fuse(config: dict[str, Any]) -> bool:

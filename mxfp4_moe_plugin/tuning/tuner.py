@@ -2,7 +2,7 @@
 
 import os
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import product
@@ -26,11 +26,23 @@ CANDIDATE_SECONDS = 15  # short, since the other processes wait for a hung one
 
 
 def choose_layers(
-    gpu: Gpu, geometries: Sequence[Geometry], precisions: Sequence[str], settings: Settings
+    gpu: Gpu,
+    geometries: Sequence[Geometry],
+    precisions: Sequence[str],
+    settings: Settings,
+    *,
+    declares_fp8: bool = False,
 ) -> list[Findings]:
-    """Empty findings for every combination, once. Raises if any cannot be tuned here."""
+    """Empty findings for every combination, once. Raises if any cannot be tuned here.
+
+    "auto" stands for what W4A16 and W4A4 checkpoints get, and if `declares_fp8`, W4A8 ones too.
+    """
+    declarations = ["bf16", "mxfp4", "fp8"] if declares_fp8 else ["bf16", "mxfp4"]
     layers: list[Findings] = []
-    for geometry, layer in _layers(gpu, geometries, precisions, settings):
+    for geometry, asked, declared in product(geometries, precisions, declarations):
+        shape = Shape(geometry.local_experts, geometry.hidden, geometry.intermediate)
+        layer = Layer(shape, geometry.experts, gpu.device)
+        layer = with_precision(layer, replace(settings, precision=asked), declared)
         team = choose_team(layer, settings)
         backend, precision = team.lead, layer.precision
         if not backend.capturable:
@@ -48,16 +60,6 @@ def choose_layers(
         if all(findings.key != other.key for other in layers):
             layers.append(findings)
     return layers
-
-
-def _layers(
-    gpu: Gpu, geometries: Sequence[Geometry], precisions: Sequence[str], settings: Settings
-) -> Iterator[tuple[Geometry, Layer]]:
-    """For "auto", what it gives a W4A16 checkpoint and a W4A4 one. Most GPUs treat them alike."""
-    for geometry, precision, declared in product(geometries, precisions, ("bf16", "mxfp4")):
-        shape = Shape(geometry.local_experts, geometry.hidden, geometry.intermediate)
-        layer = Layer(shape, geometry.experts, gpu.device)
-        yield geometry, with_precision(layer, replace(settings, precision=precision), declared)
 
 
 @dataclass

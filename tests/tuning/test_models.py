@@ -3,7 +3,7 @@ from dataclasses import astuple
 
 import pytest
 
-from mxfp4_moe_plugin.tuning.models import model_geometries
+from mxfp4_moe_plugin.tuning.models import declares_fp8, model_geometries
 from tests.checkpoint.hub import serve_hub
 
 DEEPSEEK = {
@@ -131,3 +131,12 @@ def test_bad_configs(path, content, message):
 def test_models_that_are_not_there(model, message):
     with pytest.raises(ValueError, match=message):
         sizes(model)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "expected"),
+    [(None, False), ({"quant_method": "fp8"}, True), ({"quant_method": "awq", "bits": 4}, False)],
+)
+def test_whether_it_declares_fp8(path, quantization, expected):
+    path.write_text(json.dumps(DEEPSEEK | {"quantization_config": quantization}))
+    assert declares_fp8(str(path)) == expected
