@@ -5,15 +5,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from mxfp4_moe_plugin.demo.agreement import Agreement, compare, prompts
+from mxfp4_moe_plugin.demo.agreement import Agreement, coarsest_precision, compare, prompts
 from mxfp4_moe_plugin.demo.model import EXPERTS, LAYERS, TinyModel
 from mxfp4_moe_plugin.demo.server import serve
 from mxfp4_moe_plugin.demo.target import Target
-from mxfp4_moe_plugin.settings import Settings, resolve_precision
 
 
 def run_demo(model: TinyModel, target: Target, say: Callable[[str], object]) -> Agreement:
-    precision = resolve_precision(Settings.from_env().precision)
     with tempfile.TemporaryDirectory(prefix="mxfp4-moe-demo-") as name:
         served, decoded, log = (Path(name, leaf) for leaf in ("mxfp4", "decoded", "server.log"))
         say(f"Writing a DeepSeek-V3 of {LAYERS} layers, {EXPERTS} experts, {model.layout} layout")
@@ -24,10 +22,11 @@ def run_demo(model: TinyModel, target: Target, say: Callable[[str], object]) -> 
         started = time.monotonic()
         with serve(served, log, target.flags, target.environment) as server:
             say(f"Ready at {server.url} after {time.monotonic() - started:.0f} s")
-            say(f"The plugin chose: {server.plans()}")
+            plans = server.plans()
+            say(f"The plugin chose: {plans}")
             completions = server.complete(prompts())
         say(f"Completed {len(completions)} prompts and stopped the server")
 
-        agreement = compare(decoded, completions, precision)
+        agreement = compare(decoded, completions, coarsest_precision(plans))
         say(f"Against transformers on the decoded weights: {agreement}")
         return agreement

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from mxfp4_moe_plugin.demo.model import EXPERTS, HIDDEN, TinyModel
-from mxfp4_moe_plugin.dispatch import choose_backend
+from mxfp4_moe_plugin.dispatch import choose_backend, with_precision
 from mxfp4_moe_plugin.layer import Layer, Shape
-from mxfp4_moe_plugin.settings import Settings, cpu_trial_requested, resolve_precision
+from mxfp4_moe_plugin.settings import Settings, cpu_trial_requested
 
 # CUDA graphs without torch.compile, which would take longer than all the rest.
 _GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 4]}
@@ -44,6 +44,6 @@ def choose_target(model: TinyModel) -> Target:
     has_gpu = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     if cpu_trial_requested() or not has_gpu:
         return CPU_TRIAL
-    shape = Shape(EXPERTS, HIDDEN, model.intermediate)
-    layer = Layer(shape, EXPERTS, torch.device("cuda", 0), resolve_precision(settings.precision))
+    layer = Layer(Shape(EXPERTS, HIDDEN, model.intermediate), EXPERTS, torch.device("cuda", 0))
+    layer = with_precision(layer, settings, declared="mxfp4")  # the checkpoint is W4A4
     return GPU_WITH_GRAPHS if choose_backend(layer, settings.backend).capturable else GPU_EAGER
