@@ -90,5 +90,6 @@ class Endpoint:
 def log_excerpt(log: Path) -> str:
     lines = log.read_text(errors="replace").splitlines()
     # A worker's failure is followed by pages of tracebacks from the processes above it.
-    causes = [line for line in lines[:-_TAIL_LINES] if re.search(r"\w(Error|Exception): ", line)]
+    raised = (line for line in lines[:-_TAIL_LINES] if re.search(r"\w(Error|Exception): ", line))
+    causes = [line for line in raised if " WARNING " not in line]
     return "\n".join([*causes[:5], *["..."] * bool(causes), *lines[-_TAIL_LINES:]])

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from mxfp4_moe_plugin.demo.endpoint import Endpoint
 
@@ -55,22 +54,27 @@ def launch(
     """Does not wait for the server, so that several can start side by side."""
     with _reserved_port() as port:
         arguments = [*ENGINES[engine], model, *flags, "--host=127.0.0.1", f"--port={port}"]
-        with run_module(arguments, environment, log, stdin=subprocess.DEVNULL) as process:
+        with run_module(arguments, environment, log) as process:
             yield Launch(Endpoint(f"http://127.0.0.1:{port}", log), process)
 
 
 @contextmanager
 def run_module(
-    arguments: Sequence[str], environment: Mapping[str, str], log: Path, **streams: Any
+    arguments: Sequence[str], environment: Mapping[str, str], log: Path, piped: bool = False
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """Run `python -m`, and in the end stop it together with all that it started."""
+    """Run `python -m`, and in the end stop it together with all that it started.
+
+    If `piped`, its standard input and output are ours, and only its errors go to the log.
+    """
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
     prctl = ctypes.CDLL(None).prctl
     with log.open("w") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", *arguments],
             env={**inherited, **environment},
-            **{"stdout": output, "stderr": output} | streams,
+            stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
+            stdout=subprocess.PIPE if piped else output,
+            stderr=output,
             start_new_session=True,  # one process group, which holds the workers too
             # If we are killed outright, Linux asks it to stop.
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),

@@ -91,10 +91,9 @@ def start_client(tokenizer: str | None, trust_remote_code: bool) -> Iterator[Cli
         KEY_VARIABLE: api_key(),
         "no_proxy": "*" if direct == "*" else ",".join(filter(None, (direct, *LOOPBACK))),
     }
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with tempfile.TemporaryDirectory(prefix="mxfp4-moe-client-") as folder:
         log = Path(folder, "client.log")
-        with run_module([vllm_client.__name__], environment, log, **pipes) as process:
+        with run_module([vllm_client.__name__], environment, log, piped=True) as process:
             yield Client(process, log, tokenizer, trust_remote_code)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -39,7 +40,7 @@ class Server:
 def running(sides: Sequence[Side], say: Say) -> Iterator[list[Server]]:
     """Those that need starting start side by side."""
     with ExitStack() as stack:
-        logs = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mxfp4-moe-logs-")))
+        logs = stack.enter_context(_log_folder())
         since = time.monotonic()
         launches = {}
         for side in sides:
@@ -92,6 +93,22 @@ def blame(name: str) -> Iterator[None]:
         yield
     except ServerError as error:
         raise ServerError(f"{name}: {error}") from None
+
+
+@contextmanager
+def _log_folder() -> Iterator[Path]:
+    """Kept if a server fails: an excerpt may miss the cause, and another start may take an hour."""
+    folder = Path(tempfile.mkdtemp(prefix="mxfp4-moe-logs-"))
+    is_kept = False
+    try:
+        yield folder
+    except ServerError as error:
+        if is_kept := any(folder.iterdir()):
+            raise ServerError(f"{error}\nThe whole log is kept in {folder}") from None
+        raise
+    finally:
+        if not is_kept:
+            shutil.rmtree(folder)
 
 
 def _environment(side: Local) -> dict[str, str]:

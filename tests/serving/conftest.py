@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 import time
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -112,6 +113,7 @@ def engine(tmp_path, monkeypatch):
     shutil.copy(standin_module.__file__, package / "launch_server.py")
     monkeypatch.syspath_prepend(package.parent)
     monkeypatch.setenv("PYTHONPATH", str(package.parent), prepend=os.pathsep)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))  # a failed server's log is kept
     record = Path(tmp_path, "starts.jsonl")
     record.touch()
     monkeypatch.setenv("STANDIN_RECORD", str(record))

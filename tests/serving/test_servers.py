@@ -75,6 +75,8 @@ def test_a_server_that_fails_or_is_not_what_it_claims_ends_the_run(bench, engine
     assert outcome.status == 1
     assert all(message in outcome.err for message in messages), outcome.err
     assert engine.survivors() == []
+    (log,) = Path(outcome.err.rpartition("The whole log is kept in ")[2]).iterdir()
+    assert log.name == f"{messages[0].partition(':')[0]}.log" and log.read_text()
 
 
 def test_the_baseline_may_ask_for_the_plugin(bench, engine):
