@@ -1,0 +1,164 @@
+"""SGLang's config for each checkpoint format, with our methods for the MXFP4 layers.
+
+They are subclasses and keep their names, such as "quark": SGLang's models test both to load a
+prediction layer, fuse a shared expert or rename a tensor.
+"""
+
+import copy
+import itertools
+from typing import Any
+
+import torch
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.utils import is_draft_moe_model
+from sglang.srt.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
+from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.quark.quark import QuarkConfig
+from sglang.srt.layers.quantization.quark.utils import should_ignore_layer
+from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+from sglang.srt.layers.quantization.utils import is_layer_skipped
+from sglang.srt.utils.aiter import use_aiter_gfx95
+
+from mxfp4_moe_plugin.checkpoint import compressed, quark
+from mxfp4_moe_plugin.checkpoint.encoding import MXFP4, PLAIN_FLOATS, Encoding
+from mxfp4_moe_plugin.checkpoint.formats import Format
+from mxfp4_moe_plugin.checkpoint.loading import PROJECTIONS
+from mxfp4_moe_plugin.checkpoint.losses import LossReport
+from mxfp4_moe_plugin.checkpoint.scheme import METHOD
+from mxfp4_moe_plugin.settings import Settings
+from mxfp4_moe_plugin.sglang.dense import DecodedLinearMethod
+from mxfp4_moe_plugin.sglang.method import Mxfp4MoeMethod
+
+# SGLang supplies these only under the flag value "quark".
+_FUSED_MODULES = {
+    "gate_up_proj": ["gate_proj", "up_proj"],
+    "fused_qkv_a_proj_with_mqa": ["q_a_proj", "kv_a_proj_with_mqa"],
+}
+
+
+class _Unquantized(QuantizationConfig):
+    """What SGLang does when it has no config at all."""
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "_Unquantized":
+        return cls()
+
+    def get_name(self) -> str:
+        return METHOD
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    def get_scaled_act_names(self) -> list[str]:
+        return []
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+
+class Mxfp4MoeConfig(QuantizationConfig):
+    """Takes the layers that are ours, and leaves the rest to the config that it is mixed into."""
+
+    checkpoint: Format
+    settings: Settings
+    losses: LossReport
+
+    def encoding_of(self, layer: torch.nn.Module, prefix: str) -> Encoding:
+        """How the layer is stored. Models rename and edit the rules, so SGLang does the match."""
+        return self.checkpoint.experts if isinstance(layer, FusedMoE) else PLAIN_FLOATS
+
+    def decodes(self, layer: torch.nn.Module, prefix: str) -> bool:
+        return isinstance(layer, LinearBase) and self.encoding_of(layer, prefix).kind == MXFP4
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        if isinstance(layer, FusedMoE):
+            encoding = self.encoding_of(layer, prefix)
+            if self.checkpoint.serves(prefix, encoding):
+                return Mxfp4MoeMethod(encoding, self.checkpoint.layout, self.settings, self.losses)
+        elif self.decodes(layer, prefix):
+            return DecodedLinearMethod(prefix, self.encoding_of(layer, prefix))
+        return super().get_quant_method(layer, prefix)
+
+    def is_linear_unquantized(self, prefix: str) -> bool:
+        return not self.decodes(LinearBase(1, 1), prefix) and super().is_linear_unquantized(prefix)
+
+    def can_fuse_shared_expert(self) -> bool:
+        """Only if it is stored as the routed experts are: we never quantise a shared expert."""
+        checkpoint, count = self.checkpoint, self.checkpoint.layers or 1
+        indices = [count] if is_draft_moe_model() else range(count)
+        is_alike = all(
+            checkpoint.is_mxfp4(f"model.layers.{index}.mlp.experts.0.{projection}_proj")
+            == checkpoint.is_mxfp4(f"model.layers.{index}.mlp.shared_experts.{projection}_proj")
+            for index, projection in itertools.product(indices, PROJECTIONS)
+        )
+        return is_alike and not checkpoint.is_lossy and super().can_fuse_shared_expert()
+
+
+class _OverQuark(Mxfp4MoeConfig, QuarkConfig):
+    quantized_layers = None  # or SGLang would log that we have quantised its attention
+
+    def encoding_of(self, layer: torch.nn.Module, prefix: str) -> Encoding:
+        if should_ignore_layer(prefix, self.exclude_layers, self.packed_modules_mapping):
+            return PLAIN_FLOATS
+        return quark.encoding_of(self._find_matched_config(prefix, layer))
+
+    def decodes(self, layer: torch.nn.Module, prefix: str) -> bool:
+        """Not where SGLang has MXFP4 GEMMs for the layer, and fuses their input's rounding."""
+        if not super().decodes(layer, prefix):
+            return False
+        return not (use_aiter_gfx95() and self.encoding_of(layer, prefix).activations == "mxfp4")
+
+    def shared_expert_online_mxfp4_supported(self) -> bool:
+        return False
+
+
+class _OverCompressedTensors(Mxfp4MoeConfig, CompressedTensorsConfig):
+    def encoding_of(self, layer: torch.nn.Module, prefix: str) -> Encoding:
+        find = self._get_moe_scheme_dict if isinstance(layer, FusedMoE) else self.get_scheme_dict
+        found = find(layer, prefix) or {}
+        specs = {key: found.get(key) for key in ("weights", "input_activations")}
+        return compressed.encoding_of(
+            {key: spec.model_dump(mode="json") for key, spec in specs.items() if spec}
+        )
+
+
+class _OverFp8(Mxfp4MoeConfig, Fp8Config):
+    def encoding_of(self, layer: torch.nn.Module, prefix: str) -> Encoding:
+        if is_layer_skipped(prefix, self.ignored_layers, self.packed_modules_mapping):
+            return PLAIN_FLOATS
+        return super().encoding_of(layer, prefix)
+
+
+class _OverUnquantized(Mxfp4MoeConfig, _Unquantized):
+    pass
+
+
+def make_config(hf_config: Any, fused_modules: dict[str, list[str]]) -> Mxfp4MoeConfig:
+    """`fused_modules` belongs to the model's class, which later hands it to the config again."""
+    checkpoint = Format.of(hf_config.to_dict())
+    for name, parts in _FUSED_MODULES.items():
+        fused_modules.setdefault(name, parts)
+    stored = copy.deepcopy(checkpoint.scheme.config) if checkpoint.scheme else {}
+    exporters = {"quark": _OverQuark, "compressed-tensors": _OverCompressedTensors}
+    others = _OverUnquantized if checkpoint.dense == PLAIN_FLOATS else _OverFp8
+    config: Mxfp4MoeConfig = exporters.get(checkpoint.name, others).from_config(
+        stored | {"hf_config": hf_config, "packed_modules_mapping": fused_modules}
+    )
+    config.checkpoint, config.settings, config.losses = (
+        checkpoint,
+        Settings.from_env(),
+        LossReport(),
+    )
+    return config

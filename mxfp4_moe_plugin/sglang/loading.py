@@ -1,0 +1,100 @@
+"""Routes the tensors that SGLang's models hand to a layer to the checked loader."""
+
+import functools
+import threading
+from collections.abc import Iterator
+
+import torch
+from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.quantization.fp8 import Fp8Config
+
+from mxfp4_moe_plugin.checkpoint.loading import ExpertLoader, Part, StoredLayer
+from mxfp4_moe_plugin.checkpoint.parameters import ExpertParameters
+from mxfp4_moe_plugin.checkpoint.requantize import ErrorMeter
+from mxfp4_moe_plugin.layer import Weights
+from mxfp4_moe_plugin.sglang.inlets import attach_loader
+
+_PROJECTION_OF_SHARD = {"w1": "gate", "w3": "up", "w2": "down"}
+
+
+class LayerLoader:
+    """The first load must bring every expert. An update may bring any of them, each one whole.
+
+    SGLang loads from many threads, so each expert has a loader and a lock of its own.
+    """
+
+    def __init__(self, layer: FusedMoE, stored: StoredLayer, parameters: ExpertParameters) -> None:
+        self._layer, self._stored, self._parameters = layer, stored, parameters
+        self._locks = [threading.Lock() for _ in range(layer.num_local_experts)]
+        self._begun: dict[int, ExpertLoader] = {}
+        self.needs_all = True
+
+        suffixes = {"weight", stored.encoding.weight_suffix, "weight_scale"}
+        if isinstance(layer.quant_config, Fp8Config):  # models then use this name, or rename to it
+            suffixes.add("weight_scale_inv")
+        for matrix in ("w13", "w2"):
+            for suffix in sorted(suffixes):
+                loader = functools.partial(self._load, "scale" in suffix)
+                attach_loader(layer, f"{matrix}_{suffix}", loader)
+            if stored.encoding.has_input_scale:  # our kernels scale inputs as they come
+                attach_loader(layer, f"{matrix}_input_scale", lambda *args, **kwargs: None)
+
+    def abandon(self) -> None:
+        """Forget whatever a failed update has left."""
+        self._begun = {}
+
+    def finish(self) -> ErrorMeter:
+        """Raise if a tensor is missing. Returns the error that quantising has added, if any."""
+        begun, self._begun = self._begun, {}
+        if self.needs_all:
+            begun = {slot: self._make_loader(id_) for id_, slot in self._places()} | begun
+        meter = ErrorMeter()
+        for loader in begun.values():
+            meter.add(loader.finish())
+        self.needs_all = False
+        return meter
+
+    def _load(
+        self,
+        is_scale: bool,
+        param: torch.nn.Parameter,
+        loaded_weight: torch.Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+    ) -> None:
+        """Stands in for SGLang's weight loader, under its argument names."""
+        for slot in self._slots_of(expert_id):
+            expert = Weights(*(tensor[slot, None] for tensor in self._parameters.open()))
+            with self._locks[slot]:
+                if slot not in self._begun:
+                    self._begun[slot] = self._make_loader(expert_id)
+                    for tensor in expert:  # memory that SGLang has released has dirty padding
+                        tensor.zero_()
+                part = Part(0, _PROJECTION_OF_SHARD[shard_id], is_scale)
+                self._begun[slot].load(part, loaded_weight, expert)
+
+    def _slots_of(self, expert_id: int) -> list[int]:
+        """Empty if the expert is another rank's; several if the load balancer has copied it."""
+        return list(self._layer._weight_loader_expert_ids(self._layer.w13_weight, expert_id))
+
+    def _places(self) -> Iterator[tuple[int, int]]:
+        """Each of this rank's experts, as its id in the checkpoint and its slot."""
+        for expert_id in range(self._routed_experts + self._layer.num_fused_shared_experts):
+            yield from ((expert_id, slot) for slot in self._slots_of(expert_id))
+
+    def _make_loader(self, expert_id: int) -> ExpertLoader:
+        stored, share = self._stored, (self._layer.moe_tp_rank, self._layer.moe_tp_size)
+        if expert_id < self._routed_experts:
+            return ExpertLoader(stored, {0: expert_id}, *share)
+        shared_prefix = stored.prefix.removesuffix("experts") + "shared_experts"
+        return ExpertLoader(stored, {}, *share, shared_prefix)
+
+    @property
+    def _routed_experts(self) -> int:
+        """In the checkpoint. Models give a fused shared expert the next id."""
+        placement = self._layer.uses_expert_location and get_global_expert_location_metadata()
+        return int(
+            placement.num_logical_experts if placement else self._layer.num_global_routed_experts
+        )

@@ -1,0 +1,134 @@
+"""The quantization method of a layer's routed experts."""
+
+import functools
+import logging
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe import MoeRunnerConfig
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput, StandardDispatchOutput
+from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
+from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule
+
+from mxfp4_moe_plugin.checkpoint.encoding import MXFP4, Encoding
+from mxfp4_moe_plugin.checkpoint.loading import PROJECTIONS, StoredLayer, padded_share
+from mxfp4_moe_plugin.checkpoint.losses import LossReport
+from mxfp4_moe_plugin.checkpoint.parameters import ExpertParameters
+from mxfp4_moe_plugin.dispatch import Dispatcher, shared_dispatcher, with_precision
+from mxfp4_moe_plugin.layer import Batch, Layer, Shape
+from mxfp4_moe_plugin.mxfp4 import SCALE_BIAS
+from mxfp4_moe_plugin.settings import Settings
+from mxfp4_moe_plugin.sglang import options, scaling
+from mxfp4_moe_plugin.sglang.loading import LayerLoader
+
+logger = logging.getLogger(__name__)
+
+_PROJECTION_NAMES = {projection: f"{projection}_proj" for projection in PROJECTIONS}
+_DUMMY_SCALE = SCALE_BIAS - 7
+
+
+class Mxfp4MoeMethod(FusedMoEMethodBase):
+    """Loads, checks, packs and runs one layer. SGLang routes, scales and sums across ranks.
+
+    Without a runner, SGLang hands it local expert ids, with -1 for other ranks' and for padding.
+    A fused shared expert is simply the last expert, which the router gives to every token.
+    """
+
+    dispatcher: Dispatcher
+
+    def __init__(
+        self, encoding: Encoding, stored_layout: str, settings: Settings, losses: LossReport
+    ) -> None:
+        self._encoding, self._stored_layout, self._settings = encoding, stored_layout, settings
+        self._losses = None if encoding.kind == MXFP4 else losses
+        self.fuse_routed_scaling_factor_in_topk = scaling.asks_the_router()
+
+    def create_weights(
+        self,
+        layer: FusedMoE,
+        num_experts: int,
+        hidden_size: int,
+        moe_intermediate_size: int,
+        weight_loader: Any,
+        **unused: Any,
+    ) -> None:
+        options.refuse_layer(layer, weight_loader)
+        stored = StoredLayer(
+            layer.layer_name,
+            _PROJECTION_NAMES,
+            hidden_size,
+            moe_intermediate_size,
+            self._stored_layout,
+            self._encoding,
+        )
+        description = Layer(
+            Shape(num_experts, hidden_size, padded_share(stored.intermediate, layer.moe_tp_size)),
+            layer.num_experts,
+            torch.empty(0).device,  # SGLang's default device, with its index
+            activation=options.activation_of(layer.moe_runner_config),
+            batch_invariant=get_exec().deterministic.enable_deterministic_inference,
+        )
+        description = with_precision(description, self._settings, self._encoding.activations)
+        self.dispatcher = shared_dispatcher(description, self._settings)
+        self.dispatcher.plan(1, layer.top_k or 1)  # refuses too large a top-k before loading
+        options.refuse_uncapturable(self.dispatcher.backend)
+
+        self._parameters = ExpertParameters(layer, self.dispatcher)
+        self._loader = LayerLoader(layer, stored, self._parameters)
+        if self._losses:
+            self._losses.expect(layer.layer_name)
+        layer._direct_weight_update_error = (
+            "mxfp4_moe keeps its experts packed, and load_format='direct' would write past its "
+            "loader; send the checkpoint's tensors without a load_format"
+        )
+
+    def create_moe_runner(self, layer: FusedMoE, moe_runner_config: MoeRunnerConfig) -> None:
+        """There is none: `apply` calls the kernels."""
+
+    def use_dummy_weights(self) -> None:
+        """Random codes, so that timings and the start-up check mean something."""
+        weights = self._parameters.open()
+        for codes, scales in (weights[:2], weights[2:]):
+            codes.random_(generator=torch.Generator(codes.device).manual_seed(0))
+            scales.fill_(_DUMMY_SCALE)
+        self._loader.needs_all = False
+        self._losses = None
+
+    def restore_weights_before_loading(self, layer: FusedMoE) -> None:
+        """Not every kind of update calls this, so it is the first tensor that unpacks a layer."""
+        self._loader.abandon()
+
+    def process_weights_after_loading(self, layer: FusedMoE) -> None:
+        if self._parameters.is_packed:  # the update had nothing for this layer
+            return
+        error = self._loader.finish()
+        if (device := self.dispatcher.layer.device).type == "cuda":
+            torch.cuda.synchronize(device)  # the loading threads had another stream
+        self._parameters.pack()
+        if get_parallel().tp_rank == 0:
+            _announce(self.dispatcher, layer.top_k or 1, bool(layer.num_fused_shared_experts))
+            if self._losses and (report := self._losses.record(layer.layer_name, error)):
+                logger.warning("mxfp4_moe: %s", report)
+
+    @torch.compiler.disable
+    def apply(
+        self, layer: FusedMoE, dispatch_output: StandardDispatchOutput
+    ) -> StandardCombineInput:
+        if not self._parameters.is_packed:
+            raise RuntimeError(
+                f"{layer.layer_name} is in the middle of a weight update; pause generation "
+                "until the update has ended"
+            )
+        routing = dispatch_output.topk_output
+        batch = Batch(dispatch_output.hidden_states, routing.topk_weights, routing.topk_ids)
+        return StandardCombineInput(self.dispatcher.run(self._parameters.packed, batch))
+
+
+@functools.cache
+def _announce(dispatcher: Dispatcher, top_k: int, has_shared_expert: bool) -> None:
+    """SGLang's own log names only the checkpoint's method."""
+    schedule = get_schedule()
+    max_tokens = max(schedule.chunked_prefill_size or 0, schedule.max_prefill_tokens)
+    note = "shared expert fused" if has_shared_expert else "any shared expert separate"
+    logger.info("mxfp4_moe: %s; %s", dispatcher.describe(top_k, max_tokens), note)

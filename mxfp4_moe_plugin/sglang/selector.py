@@ -1,0 +1,77 @@
+"""Gets our name past SGLang's checks, and hands it the config for the checkpoint's format."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sglang.srt.configs import model_config as model_config_module
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.layers.quantization import QUANTIZATION_METHODS
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
+from sglang.srt.runtime_context import process_model_config
+
+from mxfp4_moe_plugin.checkpoint.formats import Format
+from mxfp4_moe_plugin.checkpoint.scheme import METHOD
+from mxfp4_moe_plugin.settings import Settings
+
+_NOT_ON_ROCMS_LIST = f"{METHOD} quantization is currently not supported in ROCm."
+
+
+class Mxfp4MoeSelector(QuantizationConfig):
+    """The class registered under our name. It has no instances."""
+
+    def __new__(cls) -> QuantizationConfig:
+        # SGLang calls the class itself when a checkpoint has no quantization_config.
+        return cls.from_config({"hf_config": process_model_config().hf_config})
+
+    @classmethod
+    def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: str | None) -> str | None:
+        return METHOD if user_quant == METHOD else None
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> QuantizationConfig:
+        # Only the processes that build a model need SGLang's layers and our kernels.
+        from mxfp4_moe_plugin.sglang import building, configs
+
+        building.watch()
+        return configs.make_config(config["hf_config"], config.get("packed_modules_mapping", {}))
+
+
+def claim(model_config: ModelConfig, verify: Callable[[ModelConfig], None]) -> None:
+    """Refuse what we cannot serve before any worker starts, then run SGLang's own `verify`."""
+    stored = model_config.hf_config.to_dict()
+    if model_config.is_draft_model and not _has_mxfp4_experts(stored):
+        model_config.quantization = None  # it inherited the flag, but keeps its own method
+        verify(model_config)
+        return
+    Format.of(stored)
+    Settings.from_env()
+
+    QUANTIZATION_METHODS[METHOD] = Mxfp4MoeSelector
+    # Both lists, of ROCm's methods and of the fast ones, are local variables of `verify`.
+    model_config_module.logger.addFilter(_does_not_call_us_slow)
+    try:
+        verify(model_config)
+    except ValueError as error:
+        if str(error) != _NOT_ON_ROCMS_LIST:  # the last of its checks
+            raise
+    if model_config.quantization != METHOD:
+        raise ValueError(
+            f"{METHOD} cannot read {model_config.quantization} checkpoints; "
+            f"drop --quantization {METHOD}"
+        )
+
+
+def _has_mxfp4_experts(stored: Mapping[str, Any]) -> bool:
+    try:
+        return not Format.of(stored).is_lossy
+    except ValueError:
+        return False
+
+
+def _does_not_call_us_slow(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith(f"{METHOD} quantization is not fully optimized")

@@ -1,0 +1,13 @@
+"""An adapter leans on its engine's internals, so it serves one series of releases."""
+
+import re
+
+
+def check_version(engine: str, installed: str, supported: str) -> None:
+    """`supported` is a series, such as "1.0". In lower case, `engine` is its package's name."""
+    if not re.match(rf"{re.escape(supported)}(?!\d)", installed):
+        raise ValueError(
+            f"this release of mxfp4-moe-plugin supports {engine} {supported}, not {installed}. "
+            f"Install '{engine.lower()}=={supported}.*', or a release of the plugin made for "
+            f"your {engine}."
+        )

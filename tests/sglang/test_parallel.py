@@ -1,0 +1,68 @@
+"""Two real ranks, which SGLang sums with gloo."""
+
+import pytest
+import torch
+
+from tests.sglang.blocks import assert_block_matches, assert_close, inputs, mlp, moe_block, summed
+from tests.sglang.checkpoints import FORMATS, Checkpoint
+from tests.sglang.engines import FUSE, load, load_model, own_folder, rank, start, update
+from tests.sglang.worker import in_sglang
+
+TP2, EP2 = ("--tp-size=2",), ("--tp-size=2", "--ep-size=2")
+
+
+def shape_of(block):
+    shape = block.experts.quant_method.dispatcher.layer.shape
+    return shape.experts, shape.intermediate
+
+
+@pytest.mark.parametrize("format_", FORMATS)
+@in_sglang(ranks=2)
+def test_tensor_parallel(tmp_path, format_):
+    checkpoint = Checkpoint(format_, intermediate=192)  # the ranks' border cuts an FP8 block
+    block = moe_block(load(checkpoint.write(own_folder(tmp_path)), *TP2, FUSE))
+    assert shape_of(block) == (16 if format_ in ("fp8", "bf16") else 17, 96)
+    assert_block_matches(block, checkpoint.decoded)
+
+
+@in_sglang(ranks=2)
+def test_shares_that_are_not_whole_blocks_survive_released_memory(tmp_path):
+    checkpoint = Checkpoint(intermediate=96, changes={"intermediate_size": 96})
+    model = load(checkpoint.write(own_folder(tmp_path)), *TP2)
+    block, dense = moe_block(model), model.model.layers[0].mlp
+    assert shape_of(block) == (16, 64)
+    assert_block_matches(block, checkpoint.decoded)
+    assert_close(summed(dense(inputs())), mlp(checkpoint.decoded, "model.layers.0.mlp", inputs()))
+
+    for parameter in block.experts.parameters():
+        parameter.fill_(0xFF)
+    update(model, checkpoint.tensors)
+    assert_block_matches(block, checkpoint.decoded)
+
+
+@pytest.mark.parametrize(("flags", "experts"), [((), 8), ((FUSE,), 9)], ids=["separate", "fused"])
+@in_sglang(ranks=2)
+def test_expert_parallel(tmp_path, flags, experts):
+    checkpoint = Checkpoint("shuffled")
+    block = moe_block(load(checkpoint.write(own_folder(tmp_path)), *EP2, *flags))
+    assert shape_of(block) == (experts, 64)
+    assert_block_matches(block, checkpoint.decoded)
+
+
+@in_sglang(ranks=2)
+def test_redundant_experts_load_where_the_balancer_has_put_them(tmp_path):
+    from sglang.srt.eplb import expert_location
+
+    checkpoint, placement = Checkpoint(), [*reversed(range(16)), 3, 12]
+    flags = ["--ep-num-redundant-experts=2", "--ep-dispatch-algorithm=dynamic"]
+    config = start(checkpoint.write(own_folder(tmp_path)), *EP2, *flags)
+    expert_location.set_global_expert_location_metadata(
+        expert_location.ExpertLocationMetadata.init_by_mapping(
+            config, physical_to_logical_map=[placement] * 2, moe_ep_rank=rank()
+        )
+    )
+    block = moe_block(load_model(config))
+    down = "model.layers.1.mlp.experts.{}.down_proj.weight"
+    expected = [checkpoint.tensors[down.format(id_)] for id_ in placement[9 * rank() :][:9]]
+    assert torch.equal(block.experts.w2_weight, torch.stack(expected))
+    assert [len(weight) for weight in block.get_moe_weights()] == [9] * 4  # what it would move

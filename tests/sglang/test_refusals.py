@@ -1,0 +1,122 @@
+"""What we do not implement stops start-up, before any weight loads."""
+
+import json
+import os
+from unittest import mock
+
+import pytest
+
+from mxfp4_moe_plugin.activation import Activation
+from tests.sglang.checkpoints import Checkpoint
+from tests.sglang.engines import building, load, parse, start
+from tests.sglang.worker import in_sglang
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--moe-a2a-backend=deepep"], "the deepep all-to-all backend; pass --moe-a2a-backend"),
+        (["--moe-a2a-backend=mori"], "the mori all-to-all backend"),
+        (["--moe-runner-backend=triton"], "--moe-runner-backend triton"),
+        (["--load-format=sharded_state"], "--load-format sharded_state"),
+        (["--enable-lora", "--max-lora-rank=8", "--lora-target-modules=all"], "LoRA"),
+        (["--cpu-offload-gb=1"], "weight offloading"),
+        (["--kt-weight-path=experts"], "experts in host memory"),
+    ],
+)
+@in_sglang
+def test_engine_options(tmp_path, flags, message):
+    with pytest.raises(ValueError, match=f"mxfp4_moe does not implement {message}"):
+        load(Checkpoint().write_config(tmp_path), *flags)
+
+
+@pytest.mark.parametrize(
+    "checkpoint",
+    [
+        Checkpoint(exclude=(r"re:.*\.experts.*",)),
+        Checkpoint("bf16", changes={"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}),
+    ],
+    ids=["excluded", "dense"],
+)
+@in_sglang
+def test_a_model_that_would_not_use_the_plugin(tmp_path, checkpoint):
+    with pytest.raises(ValueError, match="no layer of this model would use --quantization"):
+        load(checkpoint.write_config(tmp_path))
+
+
+@in_sglang
+def test_formats_and_settings_are_refused_where_the_config_is_read(tmp_path):
+    from sglang.srt.configs.model_config import ModelConfig
+
+    def read(name, **changes):
+        folder = Checkpoint("bf16", changes=changes).write_config(tmp_path / name)
+        return ModelConfig(str(folder), quantization="mxfp4_moe")
+
+    parse("dummy")
+    with pytest.raises(ValueError, match=r"cannot read INT4 \(awq\)"):
+        read("awq", quantization_config={"quant_method": "awq", "bits": 4})
+    wrong = mock.patch.dict(os.environ, MXFP4_MOE_PRECISION="fp16")
+    with wrong, pytest.raises(ValueError, match="MXFP4_MOE_PRECISION must be"):
+        read("bf16")
+    beside = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}
+    (tmp_path / "nvfp4").mkdir()
+    (tmp_path / "nvfp4" / "hf_quant_config.json").write_text(json.dumps(beside))
+    with pytest.raises(ValueError, match="cannot read modelopt_fp4"):
+        read("nvfp4")
+
+
+@in_sglang
+def test_layer_options(tmp_path):
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+    from sglang.srt.model_loader.loader import model_build_quant_config
+
+    deterministic = ("--enable-deterministic-inference", "--attention-backend=triton")
+    config = start(Checkpoint().write_config(tmp_path), *deterministic)
+    with building(config) as load_config:
+        quant_config = model_build_quant_config(config, load_config)
+
+    def describe(**options):
+        layer = FusedMoE(4, 64, 64, 1, 2, quant_config=quant_config, prefix="a.experts", **options)
+        return layer.quant_method.dispatcher.layer
+
+    assert describe().batch_invariant
+    oai = {"gemm1_alpha": 1.5, "gemm1_clamp_limit": 6.0}
+    situ = describe(activation="situ", **oai)
+    assert situ.activation == Activation("situ", beta=1.5, linear_beta=6)
+    assert describe(swiglu_limit=10).activation == Activation("silu", limit=10)
+    split = describe(gate_up_interleaved=False, **oai)
+    assert split.activation == Activation("swiglu_oai", alpha=1.5, limit=6, beta=1)
+
+    for options, message in [
+        (oai, "the activation silu.*interleaved=True"),
+        ({"gemm1_clamp_limit": 6.0}, "the activation silu"),  # clamps after the SiLU
+        ({"activation": "gelu"}, "the activation gelu"),
+        ({"is_gated": False}, "the activation ungated silu"),
+        ({"with_bias": True}, "expert biases"),
+        ({"apply_router_weight_on_input": True}, "router weights"),
+        ({"no_combine": True}, "uncombined"),
+        ({"use_presharded_weights": True}, "presharded"),
+        ({"use_weight_loader_fused": True}, "experts stored as one tensor"),
+    ]:
+        with pytest.raises(ValueError, match=f"does not implement {message}"):
+            describe(**options)
+
+
+@in_sglang
+def test_a_backend_that_graphs_cannot_capture(tmp_path):
+    import torch
+    from sglang.srt.model_executor.cuda_graph_config import default_cuda_graph_config
+    from sglang.srt.runtime_context import get_exec
+
+    from mxfp4_moe_plugin.backends.reference import ReferenceBackend
+    from mxfp4_moe_plugin.layer import Layer, Shape
+    from mxfp4_moe_plugin.settings import Settings
+    from mxfp4_moe_plugin.sglang.options import refuse_uncapturable
+
+    remedy = ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph")
+    start(Checkpoint().write_config(tmp_path), *remedy)
+    backend = ReferenceBackend(Layer(Shape(4, 64, 64), 4, torch.device("cuda", 0)), Settings())
+    refuse_uncapturable(backend)
+    graphs = get_exec().graph.override(cuda_graph_config=default_cuda_graph_config())
+    with graphs, pytest.raises(ValueError, match=" and ".join(remedy)):
+        refuse_uncapturable(backend)

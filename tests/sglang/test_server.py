@@ -1,0 +1,70 @@
+"""`python -m sglang.launch_server --quantization mxfp4_moe` on the CPU, against transformers."""
+
+import secrets
+from dataclasses import replace
+
+import pytest
+
+from mxfp4_moe_plugin.demo.agreement import GENERATED_TOKENS, Completion, compare, prompts
+from mxfp4_moe_plugin.demo.endpoint import ServerError
+from mxfp4_moe_plugin.demo.launch import launch
+from tests.sglang.checkpoints import Checkpoint
+from tests.sglang.engines import FUSE
+from tests.sglang.worker import environment
+
+pytestmark = pytest.mark.xdist_group("sglang-server")
+
+CHECKPOINT = Checkpoint("shuffled", exclude=(), intermediate=256, layers=(0, 1, 2))
+ON_THE_CPU = (
+    *("--device=cpu", "--attention-backend=torch_native", "--grammar-backend=none"),
+    *("--disable-overlap-schedule", "--disable-radix-cache", "--skip-server-warmup"),
+    *("--context-length=128", "--max-total-tokens=1024", "--max-running-requests=4"),
+    *("--random-seed=0", "--watchdog-timeout=900"),
+)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sglang")
+    model, flags = CHECKPOINT.write(folder / "model"), ["--quantization=mxfp4_moe", FUSE]
+    key = secrets.token_hex()  # SGLang's update routes need one
+    flags += [f"--admin-api-key={key}", *ON_THE_CPU]
+    with launch("sglang", str(model), flags, environment(), folder / "log") as run:
+        yield replace(run.wait_until_ready(900), key=key)
+
+
+def agreement_with(checkpoint, server, folder):
+    sampling = {"max_new_tokens": GENERATED_TOKENS, "ignore_eos": True}
+    body = {"input_ids": prompts(), "sampling_params": sampling}
+    replies = server.request("/generate", body | {"return_logprob": True, "logprob_start_len": 0})
+    completions = []
+    for prompt, reply in zip(prompts(), replies, strict=True):
+        details = reply["meta_info"]
+        scored = [*details["input_token_logprobs"][1:], *details["output_token_logprobs"]]
+        completions.append(Completion(prompt, reply["output_ids"], [entry[0] for entry in scored]))
+    agreement = compare(checkpoint.write_decoded(folder / "decoded"), completions)
+    print(agreement)
+    return agreement
+
+
+def test_serving_and_updating_from_disk(server, tmp_path):
+    assert server.plans().startswith("backend reference, precision bf16, 17 experts")
+    assert server.plans().endswith("shared expert fused")
+    assert agreement_with(CHECKPOINT, server, tmp_path).holds
+
+    new = replace(CHECKPOINT, seed=1)
+    assert not agreement_with(new, server, tmp_path).holds
+    update = {"model_path": str(new.write(tmp_path / "new"))}
+    assert server.request("/update_weights_from_disk", update)["success"]
+    assert agreement_with(new, server, tmp_path).holds
+
+    lost = "model.layers.2.mlp.experts.5.up_proj.weight_scale"
+    update = {"model_path": str(CHECKPOINT.write(tmp_path / "damaged", without=lost))}
+    with pytest.raises(ServerError, match=f"lacks {lost}.*Rolled back to original weights"):
+        server.request("/update_weights_from_disk", update)
+    assert agreement_with(new, server, tmp_path).holds
+
+
+def test_the_openai_route_takes_text(server):
+    body = {"model": "default", "prompt": "Hello", "max_tokens": 4, "ignore_eos": True}
+    assert server.request("/v1/completions", body)["usage"]["completion_tokens"] == 4
