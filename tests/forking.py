@@ -15,8 +15,6 @@ import traceback
 from functools import partial
 from unittest import mock
 
-import torch
-
 _set_handler = signal.signal  # tests patch it
 
 
@@ -63,7 +61,8 @@ def _forget_the_parent(environment):
     atexit._clear()
     gc.freeze()  # collecting the parent's objects would copy every page
     gc.enable()
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     os.environ.clear()
     os.environ.update(environment)
     _set_handler(signal.SIGINT, signal.default_int_handler)

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from mxfp4_moe_plugin.tuning.processes import Outcome, Pool, run_side_by_side
+from tests.forking import forked_subprocesses
 
 
 @dataclass
@@ -116,7 +117,8 @@ def test_failures_keep_their_reason_and_earlier_results_and_stop_nobody_else():
 
 
 def test_a_hung_process_is_ended_and_its_log_shows_where():
-    (outcome,) = run([Job(hangs)], timeout=3)
+    with forked_subprocesses():  # on a busy machine, imports alone could take that long
+        (outcome,) = run([Job(hangs)], timeout=3)
     assert (outcome.results, outcome.failure) == ([1], "timed out after 3 s")
     assert "in hangs" in outcome.log
 
@@ -133,7 +135,8 @@ def test_results_arrive_while_a_task_runs_and_can_prompt_more_tasks():
 
 def test_processes_prepare_together_and_time_alone(tmp_path):
     # The last waits 4.8 s for its turn, which must not count towards the timeout.
-    outcomes = run([Job(partial(meets_others_then_times, tmp_path, 5))] * 5, timeout=5)
+    with forked_subprocesses():
+        outcomes = run([Job(partial(meets_others_then_times, tmp_path, 5))] * 5, timeout=5)
     assert [outcome.failure for outcome in outcomes] == [None] * 5
     preparing, timing = zip(*(outcome.results for outcome in outcomes), strict=True)
     assert not any(overlap(*pair) for pair in combinations(timing, 2))
