@@ -13,6 +13,16 @@ from mxfp4_moe_plugin.mxfp4 import dequantize
 _ONE_AT_A_TIME = threading.Lock()
 
 
+def decode(
+    name: str, codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """The checked tensor `name` in the model's dtype."""
+    weight = dequantize(codes, scales).to(dtype)
+    if not weight.isfinite().all():
+        raise ValueError(f"{name} overflows float16; pass --dtype bfloat16")
+    return weight
+
+
 class LinearDecoder:
     """Checks a layer's codes and scales, which come in any order, and pairs them up.
 
@@ -35,11 +45,9 @@ class LinearDecoder:
             if other is None:  # a copy, because streaming loaders reuse their buffers
                 self._waiting[shard, is_scale] = checked.to(self._device, copy=True)
                 return None
-            pair = (other, checked) if is_scale else (checked, other)
-            weight = dequantize(*(half.to(self._device) for half in pair)).to(self._dtype)
-        if not weight.isfinite().all():
-            raise ValueError(f"{self._name(shard, False)} overflows float16; pass --dtype bfloat16")
-        return weight
+            checked = checked.to(self._device)
+            codes, scales = (other, checked) if is_scale else (checked, other)
+            return decode(self._name(shard, False), codes, scales, self._dtype)
 
     def finish(self, absent: Sequence[Hashable]) -> None:
         """Raise if a tensor is still unpaired, or if the caller has found `absent` shards."""

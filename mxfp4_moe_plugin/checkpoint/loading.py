@@ -72,7 +72,7 @@ class ExpertLoader:
 
     `experts` gives the checkpoint's expert id for each local slot. Targets may be wider than the
     share; the padding is left alone, and must be zero. With a `shared_prefix`, the shared expert
-    of that name fills the slot after the last routed one, or its parts fill `shared_slots`.
+    of that name fills the slot after the last routed one.
 
     Tensors may come in any order. Those that are not MXFP4 are quantised on the target's device
     at once, but for an FP8 weight whose scale has yet to come: its share waits in host memory.
@@ -85,18 +85,22 @@ class ExpertLoader:
         rank: int = 0,
         ranks: int = 1,
         shared_prefix: str | None = None,
-        shared_slots: int = 1,
     ) -> None:
         self._stored = stored
         self._sources = {
             slot: _Source(f"{stored.prefix}.{id_}", stored.layout) for slot, id_ in experts.items()
         }
         if shared_prefix is not None:  # checkpoints shuffle only the routed experts
-            for slot in range(len(experts), len(experts) + shared_slots):
-                self._sources[slot] = _Source(shared_prefix, "plain")
+            self._sources[len(experts)] = _Source(shared_prefix, "plain")
         share = padded_share(stored.intermediate, ranks)
         self._start, self._stop = rank * share, (rank + 1) * share
         self._begin()
+
+    @property
+    def parts(self) -> list[Part]:
+        """All that a load must bring."""
+        kinds = (False, True) if self._stored.encoding.scale_suffix else (False,)
+        return list(map(Part._make, itertools.product(self._sources, PROJECTIONS, kinds)))
 
     @property
     def has_begun(self) -> bool:
@@ -104,7 +108,6 @@ class ExpertLoader:
 
     def load(self, part: Part, tensor: torch.Tensor, weights: Weights) -> None:
         """Store `tensor`, which is `part` as the checkpoint has it, in `weights`."""
-        is_rehearsal = weights.w13.is_meta  # engines rehearse a reload, and count what is copied
         if part.is_scale and self._stored.encoding.scale_suffix is None:
             raise ValueError(
                 f"{self._name(part._replace(is_scale=False))} has scales, but config.json declares "
@@ -112,14 +115,11 @@ class ExpertLoader:
             )
         if self._stored.encoding.kind == MXFP4:
             self._load_mxfp4(part, tensor, weights)
-        elif is_rehearsal:
-            self._rehearse(part, weights)
         elif part.is_scale:
             self._load_fp8_scales(part, tensor, weights)
         else:
             self._load_floats(part, tensor, weights)
-        if not is_rehearsal:
-            self._arrived.add(part)
+        self._arrived.add(part)
 
     def finish(self) -> ErrorMeter:
         """Raise unless every tensor has arrived. Either way, the next load starts afresh.
@@ -129,9 +129,7 @@ class ExpertLoader:
         arrived, meter, unpaired = self._arrived, self._meter, self._early_weights
         self._begin()
         arrived -= {part._replace(is_scale=True) for part in unpaired}
-        kinds = (False, True) if self._stored.encoding.scale_suffix else (False,)
-        parts = map(Part._make, itertools.product(self._sources, PROJECTIONS, kinds))
-        refuse_missing([self._name(part) for part in parts if part not in arrived])
+        refuse_missing([self._name(part) for part in self.parts if part not in arrived])
         return meter
 
     def _begin(self) -> None:
@@ -173,14 +171,6 @@ class ExpertLoader:
         results = requantize(name, share, scales, origin=origin, device=device, meter=self._meter)
         for is_scale, result in zip((False, True), results, strict=True):
             _store(part._replace(is_scale=is_scale), result, weights)
-
-    def _rehearse(self, part: Part, weights: Weights) -> None:
-        """Copy nothing real, but as many bytes as a load would: FP8 has a tensor for each field."""
-        n, k = self._stored.size(part.projection)
-        for is_scale in (part.is_scale,) if self._stored.encoding.kind == FP8 else (False, True):
-            per_byte = BLOCK if is_scale else 2
-            matrix = torch.empty(n, k // per_byte, dtype=torch.uint8, device="meta")
-            _store(part._replace(is_scale=is_scale), self._share(part, matrix, per_byte), weights)
 
     def _share(self, part: Part, matrix: torch.Tensor, per_column: int = 1) -> torch.Tensor:
         if part.projection == "down":

@@ -6,6 +6,7 @@ import torch
 
 from mxfp4_moe_plugin.dispatch import Dispatcher
 from mxfp4_moe_plugin.layer import Packed, Weights
+from mxfp4_moe_plugin.layouts.base import Layout
 
 # Engines find a checkpoint tensor's parameter by these names. The keys are the fields of `Weights`.
 NAMES = {
@@ -19,23 +20,59 @@ _EXPERTS_AT_A_TIME = 4
 _ONE_LAYER_AT_A_TIME = threading.Lock()  # unpacking holds a second copy of the layer
 
 
+def register_plain(module: torch.nn.Module, weights: Weights) -> None:
+    for field, tensor in weights._asdict().items():
+        module.register_parameter(NAMES[field], torch.nn.Parameter(tensor, requires_grad=False))
+
+
+def plain_weights(module: torch.nn.Module) -> Weights:
+    return Weights(*(getattr(module, NAMES[field]).data for field in Weights._fields))
+
+
+def packed_weights(module: torch.nn.Module, layout: Layout) -> Packed:
+    return tuple(getattr(module, NAMES[field]) for field in layout.tensor_names)
+
+
+def store_packed(module: torch.nn.Module, layout: Layout, packed: Packed) -> None:
+    """Point the parameters at `packed`, and empty those that the layout has absorbed.
+
+    The parameter objects stay, and from the second time on so does their memory, which captured
+    graphs read.
+    """
+    for parameter, tensor in zip(packed_weights(module, layout), packed, strict=True):
+        parameter.data = _in_memory_of(parameter, tensor)
+    storages = {_storage_address(tensor) for tensor in packed_weights(module, layout)}
+    for field in NAMES.keys() - layout.tensor_names:
+        parameter = getattr(module, NAMES[field])
+        emptied = parameter.data[:0]
+        # Even an empty view would keep a plain copy alive.
+        parameter.data = emptied if _storage_address(parameter) in storages else emptied.clone()
+
+
+def _in_memory_of(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, moved into the parameter's storage if that was made for one of its size."""
+    storage = parameter.untyped_storage()
+    if storage.data_ptr() == _storage_address(tensor) or storage.nbytes() != tensor.nbytes:
+        return tensor
+    return tensor.new_empty(0).set_(storage).view(tensor.shape).copy_(tensor)
+
+
+def _storage_address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 class ExpertParameters:
-    """Registers the parameters on `module`. Once packed they never move, so graphs stay valid."""
+    """For an engine that leaves it to us to make packed parameters writable again."""
 
     def __init__(self, module: torch.nn.Module, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._layout = dispatcher, dispatcher.backend.layout
-        self._plain = dispatcher.allocate()
-        self._parameters = {
-            field: torch.nn.Parameter(tensor, requires_grad=False)
-            for field, tensor in self._plain._asdict().items()
-        }
-        for field, parameter in self._parameters.items():
-            module.register_parameter(NAMES[field], parameter)
-        self.is_packed = self._has_settled = False
+        self._module, self._plain = module, dispatcher.allocate()
+        register_plain(module, self._plain)
+        self.is_packed = False
 
     @property
     def packed(self) -> Packed:
-        return tuple(self._parameters[field] for field in self._layout.tensor_names)
+        return packed_weights(self._module, self._layout)
 
     def open(self) -> Weights:
         """The plain tensors, to write into from any thread. `pack` must follow before a call."""
@@ -46,25 +83,14 @@ class ExpertParameters:
         return self._plain
 
     def pack(self) -> None:
-        packed = self._dispatcher.load(self.open())
-        if not self._has_settled:
-            self._settle(packed)
-        for target, source in zip(self.packed, packed, strict=True):
-            if target.data_ptr() != source.data_ptr():
-                target.data.copy_(source)
-        self.is_packed = self._has_settled = True
-
-    def _settle(self, packed: Packed) -> None:
-        """Point the parameters at `packed`, and let the plain tensors live in the same memory."""
-        by_field = dict(zip(self._layout.tensor_names, packed, strict=True))
+        store_packed(self._module, self._layout, self._dispatcher.load(self.open()))
+        # The plain tensors live on in the same memory. `allocate` has placed any others there.
         plain = self._plain._asdict()
-        for field, parameter in self._parameters.items():
-            if field in by_field:
-                parameter.data, size = by_field[field], plain[field].shape
-                plain[field] = by_field[field].flatten()[: size.numel()].view(size)
-            else:  # the layout has absorbed it, and `allocate` has placed it accordingly
-                parameter.data = parameter.data[:0]
+        for field, packed in zip(self._layout.tensor_names, self.packed, strict=True):
+            size = plain[field].shape
+            plain[field] = packed.data.flatten()[: size.numel()].view(size)
         self._plain = Weights(**plain)
+        self.is_packed = True
 
     def _unpack(self) -> None:
         shape, unpacked = self._dispatcher.layer.shape, self._dispatcher.allocate()

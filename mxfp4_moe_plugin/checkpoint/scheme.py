@@ -24,7 +24,7 @@ class Scheme:
 
     @classmethod
     def parse(cls, quantization_config: Mapping[str, Any]) -> "Scheme":
-        config = copy.deepcopy(dict(quantization_config))
+        config = copy.deepcopy({**quantization_config})
         if config.get("quant_method") != METHOD:
             if METHOD in config:  # trusting either key could serve shuffled bytes as plain ones
                 raise ValueError(

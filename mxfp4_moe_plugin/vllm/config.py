@@ -76,11 +76,6 @@ class Mxfp4MoeConfig(QuantizationConfig):
         if encoding.has_input_scale and not self.format.is_lossy:
             raise _unimplemented_error(prefix, "static activation scales")
         if self.format.is_lossy:
-            if layer.expert_map_manager.num_fused_shared_experts:
-                raise ValueError(
-                    f"{prefix}: mxfp4_moe would quantise the shared expert that vLLM has fused "
-                    "with the routed ones; set VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0"
-                )
             self.losses.expect(prefix)
         claim_next_runner()
         layout = self.format.layout

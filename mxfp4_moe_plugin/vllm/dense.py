@@ -1,6 +1,7 @@
 """MXFP4 dense and shared layers: checked as they load, and decoded if vLLM has no fast kernel."""
 
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -20,14 +21,19 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 from vllm.model_executor.parameter import GroupQuantScaleParameter
 from vllm.model_executor.utils import move_parameter, replace_parameter, retire_parameter
 
+from mxfp4_moe_plugin.checkpoint.decoding import decode
 from mxfp4_moe_plugin.checkpoint.tensors import REMEDY, refuse_missing, stored_bytes
-from mxfp4_moe_plugin.mxfp4 import check_scales, dequantize
+from mxfp4_moe_plugin.mxfp4 import BLOCK, check_scales
 
 logger = init_logger("vllm.mxfp4_moe")
 
 
 class DecodedMxfp4LinearKernel(MxFp4LinearKernel):
     """Decodes the weight once, into the model's dtype, and then runs an ordinary GEMM."""
+
+    def __init__(self, columns: slice = slice(None)) -> None:
+        super().__init__(MxFp4LinearLayerConfig())
+        self._columns = columns  # those of the stored ones that are this rank's
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, None]:
@@ -38,10 +44,9 @@ class DecodedMxfp4LinearKernel(MxFp4LinearKernel):
         return True, None
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:
-        weight = dequantize(layer.weight.data, layer.weight_scale.data).to(layer.params_dtype)
-        if not weight.isfinite().all():
-            raise ValueError(f"{layer.prefix}.weight overflows float16; pass --dtype bfloat16")
-        replace_parameter(layer, "weight", weight)
+        name, codes, scales = f"{layer.prefix}.weight", layer.weight.data, layer.weight_scale.data
+        weight = decode(name, codes, scales, layer.params_dtype)
+        replace_parameter(layer, "weight", weight[:, self._columns].contiguous())
         retire_parameter(layer, "weight_scale")
 
     def apply_weights(
@@ -62,7 +67,7 @@ def choose_kernel(activation_key: QuantKey | None, dtype: torch.dtype) -> MxFp4L
     is_marlin_fp16 = isinstance(kernel, MarlinMxFp4LinearKernel) and dtype != torch.bfloat16
     if kernel is None or isinstance(kernel, EmulationMxfp4LinearKernel) or is_marlin_fp16:
         logger.info_once("Decoding MXFP4 dense layers at load: vLLM has no fast kernel for them")
-        return DecodedMxfp4LinearKernel(MxFp4LinearLayerConfig())
+        return DecodedMxfp4LinearKernel()
     return kernel
 
 
@@ -85,13 +90,18 @@ class CheckedMxfp4Scheme(QuarkOCP_MX):
         self._arrived: set[tuple[str, int | str]] = set()
         self._expects_dummy_weights = get_current_vllm_config().load_config.load_format == "dummy"
 
+        share, kernel = input_size_per_partition, None
+        if share % BLOCK and not layer.input_size % BLOCK:
+            # vLLM cannot split a block between ranks. Each loads the whole of those that it cuts.
+            blocks, columns = _blocks_around(layer.tp_rank * share, share)
+            share, kernel = BLOCK * (blocks.stop - blocks.start), DecodedMxfp4LinearKernel(columns)
+            self._slice_and_copy = partial(_copy_blocks, blocks, layer.input_size // BLOCK)
+
         # vLLM's reload records can drop their reference to a layer only from a bound method.
         loader = MethodType(_load, layer)
         with skip_checkpoint_backend_selection():
-            super().create_weights(
-                layer, output_partition_sizes, input_size_per_partition, params_dtype, loader
-            )
-        self.ocp_mx_linear = choose_kernel(self.activation_quant_key, params_dtype)
+            super().create_weights(layer, output_partition_sizes, share, params_dtype, loader)
+        self.ocp_mx_linear = kernel or choose_kernel(self.activation_quant_key, params_dtype)
 
     def load(self, prefix: str, param: torch.Tensor, tensor: torch.Tensor, shard_id: Any) -> None:
         is_scale = isinstance(param, GroupQuantScaleParameter)
@@ -143,6 +153,18 @@ class CheckedPackedScheme(CheckedMxfp4Scheme):
     def process_weights_after_loading(self, layer: LinearBase) -> None:
         move_parameter(layer, self.weight_suffix, "weight")
         super().process_weights_after_loading(layer)
+
+
+def _blocks_around(first: int, count: int) -> tuple[slice, slice]:
+    """The blocks that hold `count` columns from the `first` on, and where these are in them."""
+    offset = first % BLOCK
+    return slice(first // BLOCK, -(-(first + count) // BLOCK)), slice(offset, offset + count)
+
+
+def _copy_blocks(blocks: slice, all_blocks: int, param: torch.Tensor, tensor: torch.Tensor) -> None:
+    block_bytes = param.shape[1] // (blocks.stop - blocks.start)
+    by_block = tensor.unflatten(1, (all_blocks, block_bytes))[:, blocks]
+    param.data.copy_(by_block.reshape(param.shape))  # these raise unless the shape is right
 
 
 def _load(

@@ -1,16 +1,18 @@
 """Leads the tensors that vLLM's models hand over to a layer's `ExpertLoader`."""
 
+from collections.abc import Callable
 from types import MethodType
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.utils import set_weight_attrs
 
-from mxfp4_moe_plugin.checkpoint.encoding import FP8, Encoding
+from mxfp4_moe_plugin.checkpoint import parameters
+from mxfp4_moe_plugin.checkpoint.encoding import FP8, MXFP4, Encoding
 from mxfp4_moe_plugin.checkpoint.loading import ExpertLoader, Part, StoredLayer
 from mxfp4_moe_plugin.layer import Weights
-from mxfp4_moe_plugin.vllm import parameters
 
 _PROJECTION_OF_SHARD = {"w1": "gate", "w3": "up", "w2": "down"}
 
@@ -23,7 +25,7 @@ def stored_intermediate(moe: FusedMoEConfig) -> int:
 def make_loader(
     layer: RoutedExperts, encoding: Encoding, layout: str, shared_prefix: str | None = None
 ) -> ExpertLoader:
-    """`shared_prefix` names a shared expert that we fuse. On ROCm, vLLM may have fused its own."""
+    """`shared_prefix` names a shared expert that we fuse."""
     moe = layer.moe_config
     names = {
         "gate": layer.ckpt_gate_proj_name,
@@ -35,29 +37,62 @@ def make_loader(
     slots = map(layer.expert_map_manager.map_global_to_local, range(moe.num_experts))
     # Redundant experts, for load balancing, start as copies of the first ones.
     experts = {slot: id_ % moe.num_logical_experts for id_, slot in enumerate(slots) if slot >= 0}
-    if fused := layer.expert_map_manager.num_fused_shared_experts:
-        shared_prefix = moe.shared_expert_prefix or f"{layer.layer_name}.shared"
-    return ExpertLoader(stored, experts, moe.tp_rank, moe.tp_size, shared_prefix, fused or 1)
+    return ExpertLoader(stored, experts, moe.tp_rank, moe.tp_size, shared_prefix)
 
 
 def register_parameters(layer: RoutedExperts, weights: Weights, encoding: Encoding) -> None:
     """Models look a tensor's parameter up by its suffix, so other suffixes get empty ones."""
+    parameters.register_plain(layer, weights)
     # vLLM's reload records can drop their reference to a layer only from a bound method.
     load = MethodType(_load, layer)
-    parameters.register_plain(layer, weights, load)
-    receivers = {}
-    if encoding.weight_suffix != "weight":
-        receivers[encoding.weight_suffix] = load
-    if encoding.kind == FP8:  # whatever the checkpoint calls them, models use one of two names
-        receivers["weight_scale_inv"] = load
+    suffixes = ("weight", "weight_scale", *_stored_suffixes(encoding))
+    loaders: dict[str, Callable[..., bool]] = dict.fromkeys(suffixes, load)
     if encoding.has_input_scale:
-        receivers["input_scale"] = _discard
-    for suffix, loader in receivers.items():
-        for matrix in ("w13", "w2"):
-            receiver = torch.nn.Parameter(weights.w13.new_empty(0), requires_grad=False)
-            attributes = {"weight_loader": loader, "is_mxfp4_scale": "scale" in suffix}
-            set_weight_attrs(receiver, attributes)
-            layer.register_parameter(f"{matrix}_{suffix}", receiver)
+        loaders["input_scale"] = _discard
+    for suffix, loader in loaders.items():
+        for name in (f"w13_{suffix}", f"w2_{suffix}"):
+            if name not in parameters.NAMES.values():
+                empty = torch.nn.Parameter(weights.w13.new_empty(0), requires_grad=False)
+                layer.register_parameter(name, empty)
+            attributes = {"is_mxfp4_scale": "scale" in suffix, "weight_loader_numel": 0}
+            set_weight_attrs(getattr(layer, name), {"weight_loader": loader, **attributes})
+
+
+def declare_tensor_count(layer: RoutedExperts, encoding: Encoding, count: int) -> None:
+    """Have a layerwise reload finish the layer at its last tensor, and not keep all to the end.
+
+    vLLM waits until as many elements have been copied as the parameters declare together, and
+    counts a copy only up to its own parameter's figure. Padding and quantising make true sizes
+    useless for that, so each tensor counts as one element.
+    """
+    suffixes = _stored_suffixes(encoding)
+    receivers = [getattr(layer, f"{matrix}_{end}") for matrix in ("w13", "w2") for end in suffixes]
+    for receiver in receivers:
+        receiver.weight_loader_numel = 1
+    receivers[0].weight_loader_numel += count - len(receivers)
+
+
+def _stored_suffixes(encoding: Encoding) -> tuple[str, ...]:
+    """Whatever a checkpoint calls FP8 scales, models hand them over under one of two names."""
+    scales = {MXFP4: ("weight_scale",), FP8: ("weight_scale", "weight_scale_inv")}
+    return encoding.weight_suffix, *scales.get(encoding.kind, ())
+
+
+def refuse_if_rearranged(layer: RoutedExperts) -> None:
+    """vLLM reloads each expert into its first place, but goes on routing to its present one."""
+    moe = layer.moe_config
+    if not moe.moe_parallel_config.enable_eplb:
+        return
+    runner = get_current_vllm_config().compilation_config.static_forward_context[layer.layer_name]
+    places = runner.eplb_state.logical_to_physical_map  # of each expert's copies, or -1
+    if places is None:  # the first load
+        return
+    experts = torch.arange(len(places), device=places.device)[:, None]
+    if ((places >= 0) & (places % moe.num_logical_experts != experts)).any():
+        raise ValueError(
+            f"{layer.layer_name}: weights cannot be reloaded once load balancing has moved "
+            "experts. Restart the server with the new weights, or run it without --enable-eplb."
+        )
 
 
 def _load(
@@ -73,6 +108,9 @@ def _load(
     slot = layer.expert_map_manager.map_global_to_local(expert_id)
     if slot < 0:
         return False
+    if param.is_meta:  # vLLM rehearses a layerwise reload; see `declare_tensor_count`
+        torch.empty(1, device="meta").copy_(torch.empty(1, device="meta"))
+        return True
     part = Part(slot, _PROJECTION_OF_SHARD[shard_id], vars(param)["is_mxfp4_scale"])
     layer.quant_method.loader.load(part, loaded_weight, parameters.plain_weights(layer))
     return True

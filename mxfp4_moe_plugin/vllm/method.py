@@ -19,13 +19,14 @@ from vllm.model_executor.layers.fused_moe.config import (
 )
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 
+from mxfp4_moe_plugin.checkpoint import parameters
 from mxfp4_moe_plugin.checkpoint.encoding import MXFP4, Encoding
 from mxfp4_moe_plugin.checkpoint.loading import ExpertLoader, padded_share
 from mxfp4_moe_plugin.checkpoint.losses import LossReport
 from mxfp4_moe_plugin.dispatch import Dispatcher, shared_dispatcher, with_precision
 from mxfp4_moe_plugin.layer import Batch, Layer, Shape
 from mxfp4_moe_plugin.settings import Settings
-from mxfp4_moe_plugin.vllm import loading, modular, options, parameters
+from mxfp4_moe_plugin.vllm import loading, modular, options
 
 logger = init_logger("vllm.mxfp4_moe")  # vLLM prints only the loggers below its own
 
@@ -76,12 +77,11 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
     ) -> None:
         config = get_current_vllm_config()
         options.refuse_unsupported(layer, config)
-        self.loader = loading.make_loader(layer, self._encoding, self._stored_layout)
         self._expects_dummy_weights = config.load_config.load_format == "dummy"
 
         description = Layer(
             Shape(num_experts, hidden_size, intermediate_size_per_partition),
-            layer.global_num_experts + layer.expert_map_manager.num_fused_shared_experts,
+            layer.global_num_experts,
             torch.empty(0).device,  # vLLM's default device, with the index that its config lacks
             activation=options.activation_of(self.moe),
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
@@ -91,6 +91,7 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
         self._choose_dispatcher(layer, replace(self._settings, plans_path=None, plans_content=b""))
         options.refuse_uncapturable(self.dispatcher.backend, config)
         loading.register_parameters(layer, self.dispatcher.allocate(), self._encoding)
+        self._make_loader(layer)
 
     def obstacles_to_one_more(self, layer: RoutedExperts) -> Iterator[str]:
         """Why the layer could not take one more MXFP4 expert, and a slot for it in each token."""
@@ -105,8 +106,9 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
         self._shared_weight = weight
         self._description = _with_one_more(self._description)
         self._choose_dispatcher(layer, self._settings)
-        self.loader = loading.make_loader(layer, self._encoding, self._stored_layout, prefix)
-        parameters.replace_plain(layer, self.dispatcher.allocate())
+        self._make_loader(layer, prefix)
+        for field, tensor in self.dispatcher.allocate()._asdict().items():
+            getattr(layer, parameters.NAMES[field]).data = tensor
 
     def settle(self, layer: RoutedExperts, note: str) -> None:
         """The shape is final: check the user's plans for it now. `note` is for the log."""
@@ -114,6 +116,7 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
         self._choose_dispatcher(layer, self._settings)
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        loading.refuse_if_rearranged(layer)
         if self.loader.has_begun or not self._expects_dummy_weights:
             self._finish_loading(layer)
         self._expects_dummy_weights = False  # a reload brings real ones
@@ -160,15 +163,18 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
             shared_experts_input=shared_experts_input,
         )
 
+    def _make_loader(self, layer: RoutedExperts, shared_prefix: str | None = None) -> None:
+        self.loader = loading.make_loader(layer, self._encoding, self._stored_layout, shared_prefix)
+        loading.declare_tensor_count(layer, self._encoding, len(self.loader.parts))
+
     def _finish_loading(self, layer: RoutedExperts) -> None:
         meter = self.loader.finish()
         if self._encoding.kind != MXFP4 and (line := self._losses.record(layer.layer_name, meter)):
             logger.warning_once("mxfp4_moe: %s", line)
 
     def _slots(self, layer: RoutedExperts) -> int:
-        """How many experts a token has. vLLM's router lists the shared ones that vLLM fuses."""
-        fused = layer.expert_map_manager.num_fused_shared_experts
-        return int(layer.top_k + fused) + (self._shared_weight is not None)
+        """How many experts a token has."""
+        return int(layer.top_k) + (self._shared_weight is not None)
 
     def _choose_dispatcher(self, layer: RoutedExperts, settings: Settings) -> None:
         self.dispatcher = shared_dispatcher(self._description, settings)

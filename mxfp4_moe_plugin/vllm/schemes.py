@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe import (
+    FusedMoEConfig,
+    FusedMoEMethodBase,
+    RoutedExperts,
+    UnquantizedFusedMoEMethod,
+)
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.base_config import (
@@ -52,6 +57,13 @@ class Mxfp4MoeMxfp8Config(Mxfp4MoeConfig, ModelOptMxFp8Config):
 
 class Mxfp4MoeNativeConfig(Mxfp4MoeConfig, Mxfp4Config):
     """MXFP4 routed experts and nothing else quantised, as vLLM reads Kimi-K3."""
+
+    def encoding_of(self, layer: RoutedExperts, prefix: str) -> Encoding:
+        return self.format.encoding(f"{prefix}.0.{layer.ckpt_down_proj_name}")
+
+    def _make_moe_method(self, moe: FusedMoEConfig) -> FusedMoEMethodBase:
+        """For the experts that the checkpoint excludes, which vLLM's class would take for MXFP4."""
+        return UnquantizedFusedMoEMethod(moe)
 
 
 class UnquantisedConfig(QuantizationConfig):

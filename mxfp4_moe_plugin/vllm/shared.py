@@ -15,7 +15,7 @@ from vllm.model_executor.layers.quantization.quark.quark import QuarkLinearMetho
 from vllm.model_executor.parameter import GroupQuantScaleParameter
 
 from mxfp4_moe_plugin.activation import Activation
-from mxfp4_moe_plugin.vllm import options, parameters
+from mxfp4_moe_plugin.vllm import options
 from mxfp4_moe_plugin.vllm.dense import CheckedMxfp4Scheme
 
 # Other classes have the same submodules and put a gate, a clamp or a scale between them.
@@ -50,7 +50,7 @@ def obstacles(mlp: Any, moe: FusedMoEConfig) -> Iterator[str]:
 def redirect(mlp: Any, experts: RoutedExperts) -> str:
     """Make `mlp` an empty loading target for the last of `experts`. Returns its name."""
     for linear, shards in ((mlp.gate_up_proj, ("w1", "w3")), (mlp.down_proj, ("w2",))):
-        linear.scheme = RedirectingScheme(experts, shards)
+        linear.scheme = RedirectingScheme(experts, shards, linear.scheme.weight_suffix)
         for parameter in linear.parameters():
             parameter.data = parameter.data.new_empty(0)
         # A layerwise reload must buffer and count these tensors once, as the experts' own.
@@ -65,13 +65,15 @@ class RedirectingScheme:
     any order, so the shared expert can never be older than the others.
     """
 
-    def __init__(self, experts: RoutedExperts, shards: tuple[str, ...]) -> None:
+    def __init__(self, experts: RoutedExperts, shards: tuple[str, ...], weight_suffix: str) -> None:
         self._experts = experts
         self._shards = shards
+        self._weight_suffix = weight_suffix
 
     def load(self, prefix: str, param: torch.Tensor, tensor: torch.Tensor, shard_id: Any) -> None:
-        field = "w2" if self._shards == ("w2",) else "w13"
-        name = parameters.NAMES[field + "_scale" * isinstance(param, GroupQuantScaleParameter)]
+        matrix = "w2" if self._shards == ("w2",) else "w13"
+        is_scale = isinstance(param, GroupQuantScaleParameter)
+        name = f"{matrix}_{'weight_scale' if is_scale else self._weight_suffix}"
         shards = (self._shards[shard_id],) if isinstance(shard_id, int) else self._shards
         for shard, part in zip(shards, tensor.tensor_split(len(shards)), strict=True):
             target = getattr(self._experts, name)  # a reload swaps the parameter and its loader

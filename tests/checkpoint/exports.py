@@ -9,6 +9,7 @@ import torch
 from mxfp4_moe_plugin import dequantize, quantize
 from mxfp4_moe_plugin.checkpoint.quark import mxfp4_config
 from mxfp4_moe_plugin.demo.model import save_checkpoint
+from mxfp4_moe_plugin.layer import Weights
 
 ROUTED = r"\.experts\.|_linear\.weight"
 MLPS = r"\.mlp\..*_proj"
@@ -103,3 +104,23 @@ class Export:
         config = architecture | quantization if self.quantization_config else architecture
         save_checkpoint(folder / "model", config, tensors)
         save_checkpoint(folder / "decoded", architecture, served)
+
+
+def as_weights(experts):
+    """The `Weights` of experts given as their gate, up and down matrices."""
+    w13 = torch.stack([torch.cat([gate, up]) for gate, up, _ in experts])
+    return Weights(*quantize(w13), *quantize(torch.stack([down for *_, down in experts])))
+
+
+def random_experts(shape, encoder, names=("gate_proj", "up_proj", "down_proj"), gain=1, seed=0):
+    """A layer's stored tensors, named from the layer down, and the `Weights` that they become."""
+    generator = torch.Generator().manual_seed(seed)
+    inward = (shape.intermediate, shape.hidden)
+    tensors, experts = {}, [[] for _ in range(shape.experts)]
+    for id_, expert in enumerate(experts):
+        for name, size in zip(names, (inward, inward, inward[::-1]), strict=True):
+            weight = torch.randn(size, generator=generator) * gain / size[1] ** 0.5
+            stored, value = encoder(weight.bfloat16())
+            tensors |= {f"{id_}.{name}.{suffix}": tensor for suffix, tensor in stored.items()}
+            expert.append(value)
+    return tensors, as_weights(experts)

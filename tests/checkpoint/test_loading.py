@@ -38,9 +38,9 @@ def shuffled_tensor(part):
     return scales.masked_fill(scales == NEUTRAL_SCALE, 0xFF)  # AITER's padding may hold NaN
 
 
-def allocate(ranks=1, device="cpu"):
+def allocate(ranks=1):
     shape = Shape(len(EXPERTS), HIDDEN, padded_share(INTERMEDIATE, ranks))
-    return PlainLayout().allocate(shape, torch.device(device))
+    return PlainLayout().allocate(shape, torch.device("cpu"))
 
 
 def load(loader, weights, part, tensor):
@@ -89,13 +89,11 @@ def test_any_one_missing_tensor_is_named_even_if_another_came_twice(absent):
         loader.finish()
 
 
-def test_neither_an_earlier_load_nor_a_rehearsal_counts():
+def test_an_earlier_load_does_not_count():
     loader = ExpertLoader(PLAIN, EXPERTS)
     for part in PARTS:
         load(loader, allocate(), part, plain_tensor(part))
     loader.finish()
-    for part in PARTS:
-        load(loader, allocate(device="meta"), part, plain_tensor(part))
     with pytest.raises(ValueError, match="and 9 more"):
         loader.finish()
 

@@ -23,6 +23,14 @@ def shared_mlp(intermediate=layers.SMALL.intermediate, dtype=torch.bfloat16, **o
         return DeepseekV2MLP(layers.SMALL.hidden, intermediate, "silu", prefix=SHARED, **options)
 
 
+def deliver_mlp(mlp, weights, weight_suffix="weight"):
+    for name, tensor in layers.stored_tensors(weights).items():
+        _, projection, suffix = name.split(".")
+        linear, *shard = _SHARDS[projection]
+        parameter = mlp.get_parameter(f"{linear}.{weight_suffix if suffix == 'weight' else suffix}")
+        parameter.weight_loader(parameter, tensor, *shard)
+
+
 class Block(torch.nn.Module):
     """Options go to vLLM's factory."""
 
@@ -54,11 +62,7 @@ class Block(torch.nn.Module):
         list(self.runner.load_weights(layers.stored_tensors(weights).items()))
 
     def deliver_shared(self, weights):
-        for name, tensor in layers.stored_tensors(weights).items():
-            _, projection, suffix = name.split(".")
-            linear, *shard = _SHARDS[projection]
-            parameter = self.mlp.get_parameter(f"{linear}.{suffix}")
-            parameter.weight_loader(parameter, tensor, *shard)
+        deliver_mlp(self.mlp, weights)
 
     def load(self, routed, shared):
         self.deliver_routed(routed)

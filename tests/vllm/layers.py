@@ -6,7 +6,6 @@ from unittest import mock
 
 import torch
 
-from mxfp4_moe_plugin.backends import BACKENDS
 from mxfp4_moe_plugin.backends.reference import ReferenceBackend, evaluate
 from mxfp4_moe_plugin.checkpoint.quark import mxfp4_config
 from mxfp4_moe_plugin.dispatch import shared_dispatcher
@@ -16,25 +15,26 @@ from mxfp4_moe_plugin.layouts.plain import PlainLayout
 from mxfp4_moe_plugin.verify import row_errors
 from tests import samples
 
+TP_RANK = "vllm.model_executor.layers.fused_moe.config.get_tensor_model_parallel_rank"
 PREFIX = "model.layers.1.mlp.experts"
 SMALL = Shape(experts=8, hidden=128, intermediate=64)
 TOP_K = 4
 
 
-class PackingBackend(ReferenceBackend):
-    """The reference on Hopper's layout: two tensors, packed in place, that hold the scales."""
-
-    layout = HopperLayout()
-
-
 @contextmanager
-def hopper_layout_on_cpu():
+def layout_on_cpu(layout):
+    """Has the reference backend keep its weights as a GPU's backend does."""
     shared_dispatcher.cache_clear()
     try:
-        with mock.patch.dict(BACKENDS, reference=PackingBackend):
+        with mock.patch.object(ReferenceBackend, "layout", layout):
             yield
     finally:
         shared_dispatcher.cache_clear()
+
+
+def hopper_layout_on_cpu():
+    """Two tensors, packed in place, that hold the scales too."""
+    return layout_on_cpu(HopperLayout())
 
 
 @contextmanager
@@ -66,7 +66,8 @@ def engine_context(folder=None, **options):
 def quant_config(stored=None):
     from vllm.model_executor.layers.quantization import get_quantization_config
 
-    return get_quantization_config("mxfp4_moe").from_config(stored or mxfp4_config([]))
+    stored = mxfp4_config([]) if stored is None else stored
+    return get_quantization_config("mxfp4_moe").from_config(stored)
 
 
 def build(shape=SMALL, **options):
@@ -90,6 +91,15 @@ def build(shape=SMALL, **options):
     return layer
 
 
+def build_model(config, model_config=None):
+    """The whole model of an `engine_context`, or its draft, with nothing loaded."""
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    with set_default_torch_dtype(torch.bfloat16):
+        return initialize_model(config, model_config=model_config)
+
+
 def random_weights(shape=SMALL, seed=0):
     return samples.random_weights(shape, seed, scale_bytes=(120, 124))
 
@@ -107,10 +117,14 @@ def stored_tensors(weights):
 
 
 def load(layer, weights):
+    return load_stored(layer, stored_tensors(weights))
+
+
+def load_stored(layer, tensors):
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     with set_default_torch_dtype(torch.bfloat16):
-        list(layer.load_weights(stored_tensors(weights).items()))
+        list(layer.load_weights(tensors.items()))
         layer.quant_method.process_weights_after_loading(layer)
     return layer
 

@@ -61,24 +61,6 @@ def test_fp8_reaches_the_experts_and_keeps_within_its_limit(tmp_path):
         assert_agrees(llm, model, tmp_path, "fp8")
 
 
-@pytest.mark.parametrize("mode", ["layerwise", "direct"])
-@on_cpu
-def test_reload_of_a_shuffled_checkpoint_into_packed_weights(tmp_path, mode):
-    first, second = TinyModel(), TinyModel(seed=1)
-    first.write(tmp_path / "first")
-    second.write(tmp_path / "second")
-    with (
-        layers.hopper_layout_on_cpu(),
-        engine(tmp_path / "first", {"VLLM_RELOAD_MODE": mode}) as llm,
-    ):
-        ours = [*routed_experts(llm), modules(llm)["model.layers.0.mlp.down_proj"]]
-        before = [layers.addresses(layer) for layer in ours]
-        assert ours[0].w13_weight_scale.numel() == 0 and fuses_shared_experts(llm)
-        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "second")})
-        assert_agrees(llm, second, tmp_path)
-        assert [layers.addresses(layer) for layer in ours] == before
-
-
 @on_cpu
 def test_dummy_weights_are_random_and_of_a_sane_size(tmp_path):
     save_checkpoint(tmp_path, TinyModel().config(), {})

@@ -14,11 +14,12 @@ import torch
 from mxfp4_moe_plugin import Activation
 from mxfp4_moe_plugin.checkpoint.quark import mxfp4_config
 from mxfp4_moe_plugin.layer import Shape, Weights
+from mxfp4_moe_plugin.layouts.hopper import HopperLayout
+from mxfp4_moe_plugin.layouts.shuffled import ShuffledLayout
+from tests.checkpoint import exports
 from tests.vllm import layers
 from tests.vllm.layers import PREFIX, build, engine_context, forward, load, random_weights
 from tests.vllm.worker import on_cpu
-
-TP_RANK = "vllm.model_executor.layers.fused_moe.config.get_tensor_model_parallel_rank"
 
 
 @on_cpu
@@ -59,24 +60,58 @@ def test_reload_writes_new_weights_to_the_old_addresses():
 
 
 @pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize("layout", [HopperLayout(), ShuffledLayout()], ids=lambda kind: kind.name)
 @on_cpu
-def test_reload_leaves_no_packed_bytes_in_a_ranks_padding(direct):
+def test_reloading_a_padded_share_keeps_its_addresses_and_clears_its_padding(layout, direct):
+    """The shuffled layout pads further, so it cannot pack in place."""
     from vllm.model_executor.model_loader.reload import direct as direct_reload
 
     shape = Shape(8, 128, 96)  # the second of two ranks has 32 columns, padded to 64
     weights, batch = random_weights(shape, seed=1), layers.random_batch(shape)
-    with layers.hopper_layout_on_cpu(), engine_context(), mock.patch(TP_RANK, return_value=1):
+    with layers.layout_on_cpu(layout), engine_context(), mock.patch(layers.TP_RANK, return_value=1):
         expected = forward(load(build(shape, tp_size=2), weights), batch)
         layer = build(shape, tp_size=2)
         if direct:
             direct_reload.record_checkpoint_layout(layer)
         load(layer, random_weights(shape))
+        before = layers.addresses(layer)
         if direct:  # vLLM's own last step needs a whole model
             direct_reload.begin_direct_reload(layer)
             load(layer, weights)
         else:
             layers.reload(layer, layers.stored_tensors(weights))
         assert torch.equal(forward(layer, batch), expected)
+        assert layers.addresses(layer) == before
+
+
+RELEASES = {
+    "quark": (mxfp4_config([]), exports.mxfp4),
+    "compressed-tensors": (exports.compressed_config(), exports.packed),
+    "fp8": (exports.FP8_BLOCK_CONFIG, exports.fp8),
+    "bf16": ({}, exports.floats),
+}
+
+
+@pytest.mark.parametrize("ranks", [1, 2], ids=["whole", "padded"])
+@pytest.mark.parametrize("release", RELEASES)
+@on_cpu
+def test_a_layerwise_reload_finishes_a_layer_at_its_last_tensor(release, ranks):
+    """Otherwise vLLM would keep every layer's tensors until the whole update has come."""
+    from vllm.model_executor.model_loader.reload.lifecycle import start_reload
+
+    shape, (stored, encoder) = Shape(8, 128, 96), RELEASES[release]
+    first, second = (exports.random_experts(shape, encoder, seed=seed)[0] for seed in (0, 1))
+    *most, last = second.items()
+    with engine_context(), mock.patch(layers.TP_RANK, return_value=ranks - 1):
+        options = {"tp_size": ranks, "quant_config": layers.quant_config(stored)}
+        layer, expected = (
+            layers.load_stored(build(shape, **options), tensors) for tensors in (first, second)
+        )
+        start_reload(layer)
+        list(layer.load_weights(most))
+        assert layer.w2_weight.is_meta
+        list(layer.load_weights([last]))
+    assert all(map(torch.equal, layer.parameters(), expected.parameters()))
 
 
 @on_cpu
@@ -107,24 +142,6 @@ def test_load_balancing_can_move_experts_as_rows_of_the_parameters():
             rows.copy_(rows.roll(1, 0))
         moved = Weights(*(tensor.roll(1, 0) for tensor in weights))
         layers.assert_matches_reference(forward(layer, batch), moved, batch)
-
-
-@pytest.mark.parametrize(
-    ("ranks", "intermediate", "expert_parallel"),
-    [(2, 96, False), (4, 96, False), (8, 256, False), (3, 96, True)],
-)
-@on_cpu
-def test_the_ranks_shares_sum_to_the_layer(ranks, intermediate, expert_parallel):
-    shape = Shape(8, 128, intermediate)
-    weights, batch = random_weights(shape), layers.random_batch(shape)
-    total = 0
-    with layers.hopper_layout_on_cpu(), engine_context() as config:
-        config.parallel_config.enable_expert_parallel = expert_parallel
-        for rank in range(ranks):
-            with mock.patch(TP_RANK, return_value=rank):
-                layer = load(build(shape, tp_size=ranks), weights)
-            total += forward(layer, batch).float()
-    layers.assert_matches_reference(total, weights, batch)
 
 
 @on_cpu
@@ -180,13 +197,22 @@ def test_settings_travel_in_the_config_and_reach_a_draft():
             layers.assert_matches_reference(got, weights, batch, precision="mxfp4")
 
 
-@pytest.mark.parametrize(
-    "exclusion", ["re:model.layers.61.*", "model.layers.61.mlp.experts.0.down_proj"]
-)
+IGNORING_MTP = exports.compressed_config(ignore=["re:model.layers.61.*"])
+EXCLUSIONS = {
+    "quark by pattern": mxfp4_config(["re:model.layers.61.*"]),
+    "quark by name": mxfp4_config(["model.layers.61.mlp.experts.0.down_proj"]),
+    "compressed-tensors": IGNORING_MTP,
+    "native beside bf16": IGNORING_MTP | {"quant_method": "mxfp4"},
+    "native beside fp8": exports.FP8_BLOCK_CONFIG
+    | {"store_dtype": "mxfp4", "ignored_layers": ["model.layers.61.mlp.experts"]},
+}
+
+
+@pytest.mark.parametrize("name", EXCLUSIONS)
 @on_cpu
-def test_an_excluded_prediction_layer_keeps_vllms_method(exclusion):
+def test_an_excluded_prediction_layer_keeps_vllms_method(name):
     with engine_context():
-        quant_config = layers.quant_config(mxfp4_config([exclusion]))
+        quant_config = layers.quant_config(EXCLUSIONS[name])
         ours = build(quant_config=quant_config)
         excluded = build(quant_config=quant_config, prefix="model.layers.61.mlp.experts")
     assert type(ours.quant_method).__name__ == "Mxfp4MoeMethod"

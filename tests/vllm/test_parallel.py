@@ -54,9 +54,9 @@ def test_tensor_parallel_ranks_serve_and_reload_packed_weights(tmp_path):
             MODEL, {"pipeline_parallel_size": 2}, [[Shape(17, 256, 192)]] * 2, id="pipeline"
         ),
         pytest.param(
-            replace(MODEL, mxfp4_dense=False),
+            MODEL,
             {"tensor_parallel_size": 4},
-            [[Shape(16, 256, 64)] * 2] * 4,
+            [[Shape(17, 256, 64)] * 2] * 4,
             id="six-blocks-on-four-ranks",  # the last has only padding
         ),
     ],

@@ -141,7 +141,9 @@ def test_a_layerwise_reload_in_either_order_keeps_the_addresses(shared_first):
             steps = [(block.deliver_routed, routed), (block.deliver_shared, shared)]
             start_reload(block)
             for deliver, weights in reversed(steps) if shared_first else steps:
+                assert block.runner.routed_experts.w2_weight.is_meta
                 deliver(weights)
+            assert not block.runner.routed_experts.w2_weight.is_meta  # it need not wait for the end
             finish_reload(block, None, torch.device("cpu"))
             blocks.assert_is_weighted_sum(block(*inputs), inputs, routed, FACTOR, shared, 1.0)
             assert layers.addresses(block) == before

@@ -42,16 +42,11 @@ def on_gpu(test):
 
 def on_fresh_cpu(test):
     """In a process of its own, from which servers and ranks are forked with their imports done."""
+    return pytest.mark.xdist_group("vllm-servers")(_in_new_worker("cpu", test))
 
-    @functools.wraps(test)
-    def run(**arguments):
-        worker = _Worker("cpu")
-        try:
-            worker.run(test, arguments, fork_subprocesses=True)
-        finally:
-            worker.stop()
 
-    return pytest.mark.xdist_group("vllm-servers")(run)
+def on_fresh_gpu(test):
+    return pytest.mark.gpu(_in_new_worker("gpu", test))
 
 
 def stop_workers():
@@ -91,6 +86,18 @@ def _in_worker(platform, test):
         except BrokenProcessPool:
             del _workers[platform]
             raise
+
+    return run
+
+
+def _in_new_worker(platform, test):
+    @functools.wraps(test)
+    def run(**arguments):
+        worker = _Worker(platform)
+        try:
+            worker.run(test, arguments, fork_subprocesses=platform == "cpu")
+        finally:
+            worker.stop()
 
     return run
 

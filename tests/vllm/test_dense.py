@@ -1,0 +1,55 @@
+"""An MXFP4 MLP that two ranks split in the middle of a block."""
+
+import pytest
+import torch
+
+from mxfp4_moe_plugin.layer import Batch, Shape
+from tests.checkpoint import exports
+from tests.vllm import blocks, layers
+from tests.vllm.ranks import RANKS, run_on_ranks
+from tests.vllm.worker import on_fresh_cpu
+
+SHAPE = Shape(experts=1, hidden=layers.SMALL.hidden, intermediate=96)
+
+
+def assert_serves(mlp, weights):
+    x = layers.random_batch().x
+    batch = Batch(x, torch.ones(len(x), 1), torch.zeros(len(x), 1, dtype=torch.int32))
+    layers.assert_matches_reference(mlp(x), weights, batch)
+
+
+def load_and_reload(rank, config, stored, suffix):
+    from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+    from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
+
+    config.compilation_config.custom_ops = ["none"]
+    quant_config = layers.quant_config(stored)
+    mlp = blocks.shared_mlp(SHAPE.intermediate, quant_config=quant_config, reduce_results=True)
+    record_metadata_for_reloading(mlp)
+    first, second = (layers.random_weights(SHAPE, seed) for seed in (0, 1))
+    scale = mlp.down_proj.weight_scale
+    for wrong in (first.w2_scale[0, :, :2], first.w2_scale[0, :1]):
+        with pytest.raises(ValueError, match=r"down_proj\.weight_scale, of .* does not fit"):
+            scale.weight_loader(scale, wrong)
+
+    blocks.deliver_mlp(mlp, first, suffix)
+    for linear in (mlp.gate_up_proj, mlp.down_proj):
+        linear.quant_method.process_weights_after_loading(linear)
+    assert_serves(mlp, first)
+
+    addresses = layers.addresses(mlp)
+    start_reload(mlp)
+    blocks.deliver_mlp(mlp, second, suffix)
+    finish_reload(mlp, None, torch.device("cpu"))
+    assert_serves(mlp, second)
+    assert layers.addresses(mlp) == addresses
+
+
+@pytest.mark.parametrize(
+    ("stored", "suffix"),
+    [(exports.quark_config(), "weight"), (exports.compressed_config(), "weight_packed")],
+    ids=["quark", "compressed-tensors"],
+)
+@on_fresh_cpu
+def test_it_loads_and_reloads(stored, suffix):
+    run_on_ranks(load_and_reload, stored, suffix, tensor_parallel_size=RANKS)
