@@ -34,8 +34,8 @@ def convert(
     layout = layout.strip().lower()
     if layout not in LAYOUTS:
         raise ValueError(f"--layout must be {' or '.join(LAYOUTS)}, not {layout!r}")
-    if not source.strip() or not dest.strip():  # an unset shell variable would mean "."
-        raise ValueError("SOURCE and DEST must not be empty")
+    if not dest.strip():  # an unset shell variable would mean "."
+        raise ValueError("DEST is empty; give a folder to write to")
     folder = Path(os.path.expanduser(dest))
 
     from huggingface_hub.utils import disable_progress_bars

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 REVISION = "0123456789abcdef" * 2 + "01234567"
 
@@ -33,6 +33,12 @@ def serve_hub(models, cache):
                 yield server.downloads
         finally:
             server.shutdown()
+
+
+def fill_cache(name, folder):
+    """Download the model that `folder` holds, as an engine would have."""
+    for path in folder.iterdir():
+        hf_hub_download(name, path.name)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -9,7 +9,7 @@ from typing import Any
 from mxfp4_moe_plugin.checkpoint.convert.steps import Copy, Rewrite, Step
 from mxfp4_moe_plugin.checkpoint.convert.target import Target
 from mxfp4_moe_plugin.checkpoint.encoding import MXFP4, Encoding
-from mxfp4_moe_plugin.checkpoint.inventory import Inventory
+from mxfp4_moe_plugin.checkpoint.inventory import REMEDY, Inventory
 from mxfp4_moe_plugin.checkpoint.inventory.experts import (
     ExpertLayer,
     Module,
@@ -54,10 +54,7 @@ class Plan:
     def of(cls, source: Source, layout: str) -> "Plan":
         inventory = Inventory.of(source)
         if faults := inventory.faults():
-            raise ValueError(
-                "\n  ".join([f"{source.name} cannot be converted:", *faults])
-                + "\nCheck config.json, or download or export the checkpoint again."
-            )
+            raise ValueError("\n  ".join([f"{source.name} cannot be converted:", *faults, REMEDY]))
         _check_layout(inventory, layout)
         target = Target.of(inventory, source.config.get("model_type"), layout)
         shards = _shards(inventory, target)

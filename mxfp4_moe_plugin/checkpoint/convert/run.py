@@ -92,7 +92,8 @@ class _Conversion:
         check_space(source, destination.path, self._pending, plan.copied)
         count, done = len(plan.shards), len(plan.shards) - len(self._pending)
         resumed = f", resuming after {done} of {count} shards" if done else ""
-        self._watcher.say(f"Writing {decimal(self._total)} on the {self._place()}{resumed}")
+        self._watcher.say(f"Converting {source.name} on the {self._place()}{resumed}")
+        self._watcher.say(f"{decimal(self._total)} to write")
         if plan.left_out:
             self._watcher.say(f"Leaving out other files of weights: {_some(plan.left_out)}")
 

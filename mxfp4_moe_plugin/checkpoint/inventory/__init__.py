@@ -9,6 +9,7 @@ from mxfp4_moe_plugin.checkpoint.reading.index import Index
 from mxfp4_moe_plugin.checkpoint.reading.sizes import Sizes
 from mxfp4_moe_plugin.checkpoint.reading.source import Source
 
+REMEDY = "Check config.json, or download or export the checkpoint again."
 _FAULTS_SHOWN = 5
 
 

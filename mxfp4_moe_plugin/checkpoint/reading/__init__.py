@@ -8,6 +8,8 @@ from mxfp4_moe_plugin.checkpoint.reading.source import Folder, Source
 
 def open_source(model: str) -> Source:
     """The model that a user names: a folder, the config file in one, or a name on the hub."""
+    if not model.strip():  # an unset shell variable would mean "."
+        raise ValueError("the model's name is empty; give its folder or its hub name")
     path = Path(os.path.expanduser(model))
     if os.path.isdir(path):
         return Folder(path)

@@ -29,7 +29,9 @@ def open_hub(name: str) -> Source:
             cached = None
         if not isinstance(cached, str):
             raise
-        return Folder(Path(cached).parent)
+        copy = Folder(Path(cached).parent)
+        copy.name, copy.identity = f"{name} (the cached copy, as the hub gave no answer)", name
+        return copy
 
 
 class Hub(Source):

@@ -21,6 +21,8 @@ class Index:
     @classmethod
     def read(cls, source: Source) -> "Index":
         """From the headers, which the index file must not contradict. Engines do the same."""
+        if source.is_lone_config:
+            raise ValueError(f"{source.config_file} is only a config; give the model's folder")
         promised = _weight_map(source) if INDEX in source.files else {}
         shards = sorted(set(promised.values())) or _unindexed_shards(source)
         if absent := [shard for shard in shards if shard not in source.files]:

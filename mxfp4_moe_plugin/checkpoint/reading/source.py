@@ -61,9 +61,20 @@ class Source(ABC):
     def headers(self, file: str) -> dict[str, Header]:
         """The tensors of a safetensors file. Reads no weights."""
 
+    @property
+    def is_lone_config(self) -> bool:
+        """Whether the user named a config under another name, which no files around it go with."""
+        return self.config_file != CONFIG
+
     @cached_property
     def config(self) -> dict[str, Any]:
-        return self.read_json(self.config_file)
+        config = self.read_json(self.config_file)
+        text = config.get("text_config") or config
+        if not isinstance(text, dict):
+            raise ValueError(f"config.json's text_config must be an object, not {text!r}")
+        if not isinstance(layers := text.get("num_hidden_layers"), int | None):
+            raise ValueError(f"config.json's num_hidden_layers must be an integer, not {layers!r}")
+        return config
 
     def read_json(self, file: str) -> dict[str, Any]:
         path = self.fetch(file)
