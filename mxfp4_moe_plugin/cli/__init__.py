@@ -7,6 +7,7 @@ import typer
 from mxfp4_moe_plugin.cli.bench import bench
 from mxfp4_moe_plugin.cli.convert import convert
 from mxfp4_moe_plugin.cli.demo import demo
+from mxfp4_moe_plugin.cli.doctor import doctor
 from mxfp4_moe_plugin.cli.tune import tune
 
 app = typer.Typer(
@@ -21,6 +22,7 @@ app.command()(demo)
 app.command()(convert)
 app.command()(tune)
 app.add_typer(bench, name="bench")
+app.command()(doctor)
 
 
 def main() -> None:

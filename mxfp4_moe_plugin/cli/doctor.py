@@ -1,0 +1,33 @@
+"""`mxfp4-moe doctor`."""
+
+from typing import Annotated
+
+import typer
+
+
+def doctor(
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="A model's folder, or its name on the hub."),
+    ] = None,
+    nodes: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            envvar="LWS_GROUP_SIZE",  # Kubernetes' LeaderWorkerSet sets it
+            help="How many machines like this one the server spans.",
+        ),
+    ] = 1,
+) -> None:
+    """Check the GPUs, engines and backends, and a model's config and tensor headers.
+
+    It downloads and loads no weights. The exit status is 0 only if nothing stands in the way of
+    serving here.
+    """
+    from mxfp4_moe_plugin.doctor.report import problems, render
+    from mxfp4_moe_plugin.doctor.run import examine
+
+    report = examine(model, nodes)
+    typer.echo(render(report))
+    if problems(report):
+        raise typer.Exit(1)
