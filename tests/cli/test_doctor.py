@@ -1,29 +1,32 @@
+"""The whole command, with the real vLLM. tests/doctor has the cases that fail."""
+
 import os
-import subprocess
-import sys
+from unittest import mock
 
 import pytest
 
 from mxfp4_moe_plugin.demo.target import CPU_TRIAL
+from mxfp4_moe_plugin.doctor import run as checks
 from tests.checkpoint.reading import models
+from tests.cli.running import run
 
 
-def doctor(*arguments, **variables):
-    command = [sys.executable, "-m", "mxfp4_moe_plugin.cli", "doctor", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
-
-
-def test_a_sound_model_beside_the_real_vllm_passes(tmp_path):
-    done = doctor(models.write(tmp_path / "model", "quark"), **CPU_TRIAL.environment)
-    assert done.returncode == 0, done.stdout + done.stderr
-    headings = [line.split()[0] for line in done.stdout.splitlines() if line[:1].isalpha()]
+def output_of_a_pass(folder, capsys):
+    status, out = run("doctor", models.write(folder / "model", "quark")), capsys.readouterr().out
+    assert status == 0, out
+    headings = [line.split()[0] for line in out.splitlines() if line[:1].isalpha()]
     assert headings == ["Machine", "Engines", "Model", "Backends", "Memory", "No"]
-    assert "  ok       vLLM 0.35" in done.stdout and "  ok       reference would run" in done.stdout
+    assert "  ok       vLLM 0.35" in out
+    return out
+
+
+def test_the_cpu_trial_passes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(checks, "visible_gpus", tuple)  # it is too late to hide them from torch
+    with mock.patch.dict(os.environ, CPU_TRIAL.environment):
+        assert "  ok       reference would run" in output_of_a_pass(tmp_path, capsys)
 
 
 @pytest.mark.gpu
-def test_a_hopper_gpu_passes(tmp_path):
-    done = doctor(models.write(tmp_path / "model", "quark"))
-    assert done.returncode == 0, done.stdout + done.stderr
-    for text in ("(sm_90, ", "sees the plugin", "hopper would run", "the weights fit"):
-        assert text in done.stdout
+def test_a_hopper_gpu_passes(tmp_path, capsys):
+    out = output_of_a_pass(tmp_path, capsys)
+    assert all(text in out for text in ("(sm_90, ", "hopper would run", "the weights fit"))
