@@ -125,6 +125,13 @@ class _OverQuark(Mxfp4MoeConfig, QuarkConfig):
 
 
 class _OverCompressedTensors(Mxfp4MoeConfig, CompressedTensorsConfig):
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Mxfp4MoeConfig:
+        made: Mxfp4MoeConfig = super().from_config(config)
+        if "mxfp4" in (made.quant_format or ""):  # Kimi-K3 would swap us for SGLang's own config
+            made.quant_format = None
+        return made
+
     def encoding_of(self, layer: torch.nn.Module, prefix: str) -> Encoding:
         find = self._get_moe_scheme_dict if isinstance(layer, FusedMoE) else self.get_scheme_dict
         found = find(layer, prefix) or {}
@@ -156,9 +163,7 @@ def make_config(hf_config: Any, fused_modules: dict[str, list[str]]) -> Mxfp4Moe
     config: Mxfp4MoeConfig = exporters.get(checkpoint.name, others).from_config(
         stored | {"hf_config": hf_config, "packed_modules_mapping": fused_modules}
     )
-    config.checkpoint, config.settings, config.losses = (
-        checkpoint,
-        Settings.from_env(),
-        LossReport(),
-    )
+    config.checkpoint = checkpoint
+    config.settings = Settings.from_env()
+    config.losses = LossReport()
     return config

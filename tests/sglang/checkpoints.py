@@ -21,8 +21,8 @@ ATTENTION, SHARED, DENSE = (
 FACTOR = 2.5
 _LOSSY = {"fp8": exports.fp8, "bf16": exports.floats}
 # On the CPU, SGLang has DeepSeek's rotary embedding only with YaRN.
-_YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 128}
-_YARN |= {"beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0}
+YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 128}
+YARN |= {"beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0}
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Checkpoint:
             "hidden_size": self.hidden,
             "num_hidden_layers": len(self.layers),
             "routed_scaling_factor": FACTOR,
-            "rope_scaling": _YARN,
+            "rope_scaling": YARN,
             "quantization_config": self._quantization_config(),
         }
         return {key: value for key, value in (config | self.changes).items() if value is not None}

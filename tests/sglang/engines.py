@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 import torch
 
+from mxfp4_moe_plugin.backends.reference import ReferenceBackend
+
 FUSE = "--enforce-shared-experts-fusion"  # on a GPU, SGLang fuses DeepSeek-V3's unasked
 
 
@@ -70,6 +72,11 @@ def building(model_config):
     shared_experts = resolve_model_shared_experts(model_config, load_config)
     with get_model().override(shared_experts=shared_experts):
         yield load_config
+
+
+def keep_weights_in(layout):
+    """Has the CPU's backend pack its weights as a GPU's does, for the rest of this process."""
+    ReferenceBackend.layout = layout
 
 
 def update(model, tensors):

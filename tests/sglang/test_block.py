@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from mxfp4_moe_plugin.layouts.hopper import HopperLayout
 from tests.sglang.blocks import assert_close, expected_output, inputs, moe_block
 from tests.sglang.checkpoints import Checkpoint
-from tests.sglang.engines import FUSE, building, load, start, update
+from tests.sglang.engines import FUSE, building, keep_weights_in, load, start, update
 from tests.sglang.worker import in_sglang
 
 PREFIX = "model.layers.1.mlp"
@@ -67,6 +68,7 @@ def test_recorded_calls_match_the_reference_before_and_after_an_update(tmp_path,
     first, second = (
         Checkpoint("shuffled", (), 256, hidden, intermediate, (1,), seed, device) for seed in (0, 1)
     )
+    keep_weights_in(HopperLayout())
     unasked = [] if device == "cuda" else [FUSE]
     flags = unasked if is_fused else ["--disable-shared-experts-fusion"]
     model, block = build_block(start(first.write_config(tmp_path), *flags, device=device), device)

@@ -8,7 +8,14 @@ import torch
 from mxfp4_moe_plugin.checkpoint.quark import mxfp4_config
 from mxfp4_moe_plugin.demo.model import save_checkpoint
 from mxfp4_moe_plugin.mxfp4 import dequantize, quantize
-from tests.sglang.blocks import assert_block_matches, assert_close, inputs, mlp, moe_block
+from tests.sglang.blocks import (
+    assert_block_matches,
+    assert_close,
+    expected_output,
+    inputs,
+    mlp,
+    moe_block,
+)
 from tests.sglang.checkpoints import ATTENTION, FORMATS, SHARED, Checkpoint
 from tests.sglang.engines import FUSE, load, load_model, logged, start
 from tests.sglang.worker import in_sglang
@@ -64,6 +71,27 @@ def test_mxfp4_dense_and_attention_layers_are_decoded_exactly(tmp_path, format_)
     assert torch.equal(attention.o_proj.weight, stored("o_proj"))
     keys = stored("kv_b_proj").unflatten(0, (16, -1))[:, :128]  # SGLang cuts these out itself
     assert torch.equal(attention.w_kc, keys) and attention.w_scale == 1
+
+
+@in_sglang
+def test_on_gfx950_sglang_keeps_the_w4a4_dense_layers(tmp_path):
+    from sglang.srt.layers.linear import LinearBase
+
+    from mxfp4_moe_plugin.sglang import configs
+
+    config = configs.make_config(start(Checkpoint().write_config(tmp_path)).hf_config, {})
+    layer, dense = LinearBase(1, 1), "model.layers.0.mlp.down_proj"
+    assert config.decodes(layer, dense)
+    configs.use_aiter_gfx95 = lambda: True
+    assert not config.decodes(layer, dense)
+
+
+@in_sglang
+def test_float16(tmp_path):
+    checkpoint = Checkpoint(exclude=())
+    block = moe_block(load(checkpoint.write(tmp_path), "--dtype=float16"))
+    x = inputs().half()
+    assert_close(block(x.clone()), expected_output(block, checkpoint.decoded, x))
 
 
 @in_sglang

@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from mxfp4_moe_plugin.layouts.hopper import HopperLayout
+from mxfp4_moe_plugin.layouts.shuffled import ShuffledLayout
 from tests.sglang.blocks import assert_block_matches, inputs, moe_block
 from tests.sglang.checkpoints import Checkpoint
-from tests.sglang.engines import FUSE, load, load_model, start, update
+from tests.sglang.engines import FUSE, keep_weights_in, load, load_model, start, update
 from tests.sglang.worker import in_sglang
 
 EXPERT = "model.layers.1.mlp.experts.7"
@@ -38,9 +40,13 @@ def test_damaged_checkpoints(tmp_path):
     refuses(rf"lacks {DENSE}.gate_up_proj.weight \(shard 1\)", without=f"{DENSE}.up_proj")
 
 
-@pytest.mark.parametrize("format_", ["shuffled", "compressed-tensors", "fp8"])
+@pytest.mark.parametrize(
+    ("format_", "layout"),
+    [("shuffled", HopperLayout), ("compressed-tensors", ShuffledLayout), ("fp8", HopperLayout)],
+)
 @in_sglang
-def test_whole_and_partial_updates(tmp_path, format_):
+def test_whole_and_partial_updates(tmp_path, format_, layout):
+    keep_weights_in(layout())
     old = Checkpoint(format_)
     new = replace(old, seed=1)
     model = load(old.write(tmp_path), FUSE)

@@ -3,9 +3,21 @@
 import pytest
 import torch
 
+from mxfp4_moe_plugin.layer import Shape
+from mxfp4_moe_plugin.layouts.hopper import HopperLayout
+from mxfp4_moe_plugin.mxfp4 import dequantize
 from tests.sglang.blocks import assert_block_matches, assert_close, inputs, mlp, moe_block, summed
 from tests.sglang.checkpoints import FORMATS, Checkpoint
-from tests.sglang.engines import FUSE, load, load_model, own_folder, rank, start, update
+from tests.sglang.engines import (
+    FUSE,
+    keep_weights_in,
+    load,
+    load_model,
+    own_folder,
+    rank,
+    start,
+    update,
+)
 from tests.sglang.worker import in_sglang
 
 TP2, EP2 = ("--tp-size=2",), ("--tp-size=2", "--ep-size=2")
@@ -27,6 +39,7 @@ def test_tensor_parallel(tmp_path, format_):
 
 @in_sglang(ranks=2)
 def test_shares_that_are_not_whole_blocks_survive_released_memory(tmp_path):
+    keep_weights_in(HopperLayout())
     checkpoint = Checkpoint(intermediate=96, changes={"intermediate_size": 96})
     model = load(checkpoint.write(own_folder(tmp_path)), *TP2)
     block, dense = moe_block(model), model.model.layers[0].mlp
@@ -53,6 +66,7 @@ def test_expert_parallel(tmp_path, flags, experts):
 def test_redundant_experts_load_where_the_balancer_has_put_them(tmp_path):
     from sglang.srt.eplb import expert_location
 
+    keep_weights_in(HopperLayout())
     checkpoint, placement = Checkpoint(), [*reversed(range(16)), 3, 12]
     flags = ["--ep-num-redundant-experts=2", "--ep-dispatch-algorithm=dynamic"]
     config = start(checkpoint.write(own_folder(tmp_path)), *EP2, *flags)
@@ -62,7 +76,8 @@ def test_redundant_experts_load_where_the_balancer_has_put_them(tmp_path):
         )
     )
     block = moe_block(load_model(config))
+    # The balancer moves these rows, and nothing else: they must hold all of an expert.
+    unpacked = HopperLayout().unpack(tuple(block.get_moe_weights()), Shape(9, 256, 64))
     down = "model.layers.1.mlp.experts.{}.down_proj.weight"
-    expected = [checkpoint.tensors[down.format(id_)] for id_ in placement[9 * rank() :][:9]]
-    assert torch.equal(block.experts.w2_weight, torch.stack(expected))
-    assert [len(weight) for weight in block.get_moe_weights()] == [9] * 4  # what it would move
+    expected = [checkpoint.decoded[down.format(id_)] for id_ in placement[9 * rank() :][:9]]
+    assert torch.equal(dequantize(unpacked.w2, unpacked.w2_scale), torch.stack(expected).float())

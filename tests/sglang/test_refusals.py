@@ -7,8 +7,9 @@ from unittest import mock
 import pytest
 
 from mxfp4_moe_plugin.activation import Activation
+from tests.sglang.blocks import assert_block_matches, moe_block
 from tests.sglang.checkpoints import Checkpoint
-from tests.sglang.engines import building, load, parse, start
+from tests.sglang.engines import building, load, load_model, parse, start
 from tests.sglang.worker import in_sglang
 
 
@@ -120,3 +121,17 @@ def test_a_backend_that_graphs_cannot_capture(tmp_path):
     graphs = get_exec().graph.override(cuda_graph_config=default_cuda_graph_config())
     with graphs, pytest.raises(ValueError, match=" and ".join(remedy)):
         refuse_uncapturable(backend)
+
+
+@in_sglang
+def test_a_runner_that_sglang_chooses_by_itself_is_no_obstacle(tmp_path):
+    """On Hopper, it chooses this one for DeepSeek-V4."""
+    from sglang.srt.layers.moe.utils import get_moe_runner_backend, initialize_moe_config
+    from sglang.srt.runtime_context import get_exec
+
+    checkpoint = Checkpoint()
+    config = start(checkpoint.write(tmp_path))
+    with get_exec().moe.override(moe_runner_backend="flashinfer_mxfp4"):
+        initialize_moe_config()
+        assert get_moe_runner_backend().is_flashinfer_mxfp4()
+        assert_block_matches(moe_block(load_model(config)), checkpoint.decoded)

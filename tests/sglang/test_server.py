@@ -1,5 +1,7 @@
 """`python -m sglang.launch_server --quantization mxfp4_moe` on the CPU, against transformers."""
 
+import base64
+import pickle
 import secrets
 from dataclasses import replace
 
@@ -47,9 +49,10 @@ def agreement_with(checkpoint, server, folder):
     return agreement
 
 
-def test_serving_and_updating_from_disk(server, tmp_path):
+def test_serving_and_updating(server, tmp_path):
     assert server.plans().startswith("backend reference, precision bf16, 17 experts")
     assert server.plans().endswith("shared expert fused")
+    assert not server.logged("(Online mxfp4_moe quantization)")
     assert agreement_with(CHECKPOINT, server, tmp_path).holds
 
     new = replace(CHECKPOINT, seed=1)
@@ -63,6 +66,14 @@ def test_serving_and_updating_from_disk(server, tmp_path):
     with pytest.raises(ServerError, match=f"lacks {lost}.*Rolled back to original weights"):
         server.request("/update_weights_from_disk", update)
     assert agreement_with(new, server, tmp_path).holds
+
+    server.request("/begin_weight_update", {})
+    tensors = list(CHECKPOINT.tensors.items())
+    for bucket in (tensors[::2], tensors[1::2]):  # these part codes from their scales
+        payload = base64.b64encode(pickle.dumps(bucket)).decode()
+        server.request("/update_weights_from_tensor", {"serialized_named_tensors": [payload]})
+    assert server.request("/end_weight_update", {})["success"]
+    assert agreement_with(CHECKPOINT, server, tmp_path).holds
 
 
 def test_the_openai_route_takes_text(server):

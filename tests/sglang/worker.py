@@ -31,7 +31,9 @@ _ON_THE_CPU = {
     "OMP_NUM_THREADS": "1",
 }
 _PRELOADED = ("server_args", "model_loader", "models.registry", "model_executor.model_runner")
-_MODELS = {"deepseek_v2", "deepseek_nextn", "qwen3", "qwen3_moe"}  # SGLang would import all 300
+# SGLang would import all 300.
+_MODELS = {"deepseek_v2", "deepseek_nextn", "qwen3", "qwen3_moe"}
+_MODELS |= {"deepseek_v4", "kimi_k3", "minimax_m3"}
 
 
 def environment(device="cpu"):

@@ -1,0 +1,96 @@
+"""Models whose attention needs a GPU: SGLang's real classes build and load, and the experts run."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+
+from mxfp4_moe_plugin import Activation, Experts
+from mxfp4_moe_plugin.checkpoint.scheme import Scheme
+from mxfp4_moe_plugin.demo.model import save_checkpoint
+from mxfp4_moe_plugin.layer import Shape
+from tests.checkpoint import exports, releases
+from tests.sglang.blocks import inputs
+from tests.sglang.checkpoints import YARN, shuffled
+from tests.sglang.engines import building, start
+from tests.sglang.worker import in_sglang
+
+SHAPE = Shape(experts=8, hidden=256, intermediate=128)
+TINY = {"dtype": "bfloat16", "vocab_size": 256, "num_hidden_layers": 1, "num_experts_per_tok": 4}
+TINY |= {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 128}
+TINY |= {"num_attention_heads": 8, "max_position_embeddings": 512}
+
+
+def check_experts(folder, config, prefix, encoder, activation):
+    """Hands the model only its experts, under the checkpoint's names."""
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
+    from sglang.srt.model_loader import loader
+    from sglang.srt.model_loader.utils import set_default_torch_dtype
+
+    tensors, weights = exports.random_experts(SHAPE, encoder, ("w1", "w3", "w2"), gain=8)
+    save_checkpoint(folder, config, {})
+    model_config = start(folder)
+    torch.cuda.Stream = lambda: None  # some models make streams on any platform
+    with building(model_config) as load_config, set_default_torch_dtype(torch.bfloat16):
+        quant_config = loader.model_build_quant_config(model_config, load_config)
+        model = loader._initialize_model(model_config, load_config, quant_config)
+        model.load_weights((f"{prefix}.{name}", tensor) for name, tensor in tensors.items())
+    (layer,) = (module for module in model.modules() if isinstance(module, FusedMoE))
+    layer.quant_method.process_weights_after_loading(layer)
+
+    x, logits = inputs(), inputs(hidden=SHAPE.experts, seed=1).float()
+    shares, ids = logits.softmax(-1).topk(layer.top_k)
+    expected = Experts(*weights, activation=activation)(x, shares, ids)
+    assert torch.equal(layer(x, StandardTopKOutput(shares, ids.int(), logits)), expected)
+
+
+def v4_dtypes(encoder, weight):
+    stored, value = encoder(weight)
+    codes, scales = stored.values()
+    return {"weight": codes.view(torch.int8), "scale": scales.view(torch.float8_e8m0fnu)}, value
+
+
+@pytest.mark.parametrize("variant", ["native", "shuffled", "fp8"])
+@in_sglang
+def test_deepseek_v4(tmp_path, variant):
+    config = releases.DEEPSEEK_V4 | TINY
+    config |= {"n_routed_experts": 8, "n_shared_experts": 1, "num_hash_layers": 1}
+    config |= {"head_dim": 512, "q_lora_rank": 128, "o_lora_rank": 128, "o_groups": 1}
+    config |= {"num_key_value_heads": 1, "sliding_window": 128, "compress_ratios": [128, 0]}
+    config |= {"index_head_dim": 128, "index_n_heads": 8, "index_topk": 64}
+    config |= {"hc_mult": 4, "hc_eps": 1e-6, "hc_sinkhorn_iters": 20, "compress_rope_theta": 1e5}
+    config |= {"scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "rope_scaling": YARN}
+    marked = Scheme(config["quantization_config"], "aiter").to_config()
+    changes, encoder = {
+        "native": ({}, partial(v4_dtypes, exports.mxfp4)),
+        "shuffled": ({"quantization_config": marked}, partial(v4_dtypes, shuffled)),
+        "fp8": ({"expert_dtype": "fp8"}, partial(exports.fp8, scales="scale")),
+    }[variant]
+    os.environ["SGLANG_OPT_USE_TILELANG_MHC_PRE"] = "0"  # loading would compile a GPU kernel
+    clamped = Activation("silu", limit=10)
+    check_experts(tmp_path, config | changes, "layers.0.ffn.experts", encoder, clamped)
+
+
+@in_sglang
+def test_kimi_k3s_language_model(tmp_path):
+    config = releases.KIMI_K3["text_config"] | TINY | {"architectures": ["KimiK3LinearForCausalLM"]}
+    config |= {"hidden_size": 128, "routed_expert_hidden_size": 256}
+    config |= {"num_experts": 8, "num_experts_per_token": 4, "mla_use_nope": True}
+    config |= {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    config |= {"v_head_dim": 128, "linear_attn_config": {"full_attn_layers": [1], "kda_layers": []}}
+    situ = Activation("situ", beta=4.0, linear_beta=25.0)
+    check_experts(tmp_path, config, "model.layers.0.mlp.experts", exports.packed, situ)
+
+
+@pytest.mark.parametrize("variant", ["quark", "bf16"])
+@in_sglang
+def test_minimax_m3(tmp_path, variant):
+    config = releases.MINIMAX_M3 | TINY | {"architectures": ["MiniMaxM3SparseForCausalLM"]}
+    config |= {"model_type": "minimax_m3_vl_text", "num_local_experts": 8, "moe_layer_freq": [1]}
+    config |= {"scoring_func": "sigmoid", "use_routing_bias": True, "routed_scaling_factor": 2.0}
+    quark = {"quantization_config": exports.quark_config(["lm_head"])}
+    stored, encoder = (quark, exports.mxfp4) if variant == "quark" else ({}, exports.floats)
+    prefix = "model.layers.0.block_sparse_moe.experts"
+    check_experts(tmp_path, config | stored, prefix, encoder, Activation("swiglu_oai"))
