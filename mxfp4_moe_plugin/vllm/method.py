@@ -24,7 +24,7 @@ from mxfp4_moe_plugin.checkpoint.encoding import MXFP4, Encoding
 from mxfp4_moe_plugin.checkpoint.loading import ExpertLoader, padded_share
 from mxfp4_moe_plugin.checkpoint.losses import LossReport
 from mxfp4_moe_plugin.dispatch import Dispatcher, shared_dispatcher, with_precision
-from mxfp4_moe_plugin.layer import Batch, Layer, Shape
+from mxfp4_moe_plugin.layer import Batch, Calls, Layer, Shape
 from mxfp4_moe_plugin.settings import Settings
 from mxfp4_moe_plugin.vllm import loading, modular, options
 
@@ -122,10 +122,10 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
         self._expects_dummy_weights = False  # a reload brings real ones
 
         self._choose_dispatcher(layer, self._settings)  # other runners never call `settle`
-        packed = self.dispatcher.load(parameters.plain_weights(layer))
+        calls = self._calls(layer)
+        packed = self.dispatcher.load(parameters.plain_weights(layer), calls)
         parameters.store_packed(layer, self.dispatcher.backend.layout, packed)
-        max_tokens = self.moe.max_num_tokens * self.moe.dp_size
-        _announce(self.dispatcher, self._slots(layer), max_tokens, self._note)
+        _announce(self.dispatcher, calls, self._note)
 
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         run = functools.partial(self._run, layer)
@@ -176,6 +176,12 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
         """How many experts a token has."""
         return int(layer.top_k) + (self._shared_weight is not None)
 
+    def _calls(self, layer: RoutedExperts) -> Calls:
+        slots, tokens = self._slots(layer), self.moe.max_num_tokens * self.moe.dp_size
+        if self.moe.activation_format.is_batched:  # each slot arrives as a row of its own
+            return Calls(1, tokens * slots)
+        return Calls(slots, tokens)
+
     def _choose_dispatcher(self, layer: RoutedExperts, settings: Settings) -> None:
         self.dispatcher = shared_dispatcher(self._description, settings)
         self.dispatcher.plan(1, self._slots(layer))  # refuses too large a top-k before loading
@@ -210,5 +216,5 @@ def _with_one_more(description: Layer) -> Layer:
 
 
 @functools.cache
-def _announce(dispatcher: Dispatcher, top_k: int, max_tokens: int, note: str) -> None:
-    logger.info_once("mxfp4_moe: %s; %s", dispatcher.describe(top_k, max_tokens), note)
+def _announce(dispatcher: Dispatcher, calls: Calls, note: str) -> None:
+    logger.info_once("mxfp4_moe: %s; %s", dispatcher.describe(*calls), note)

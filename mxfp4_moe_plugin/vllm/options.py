@@ -60,8 +60,6 @@ def _layer_refusals(layer: RoutedExperts) -> Iterator[tuple[str, str]]:
         yield "router weights on the experts' input", _DROP_THE_FLAG
     if layer.is_fused_checkpoint_transposed:
         yield "transposed expert tensors", _DROP_THE_FLAG
-    if moe.intermediate_size_per_partition_unpadded != moe.intermediate_size // moe.tp_size:
-        yield "experts that the model pads", "lower --tensor-parallel-size"
     if getattr(layer, "expert_substitution", None) is not None:
         yield "expert substitution", _DROP_THE_FLAG
     if layer.expert_map_manager.num_fused_shared_experts:

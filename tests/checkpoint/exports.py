@@ -8,15 +8,24 @@ import torch
 
 from mxfp4_moe_plugin import dequantize, quantize
 from mxfp4_moe_plugin.checkpoint.quark import mxfp4_config
-from mxfp4_moe_plugin.demo.model import save_checkpoint
+from mxfp4_moe_plugin.demo.model import LAYERS, save_checkpoint
 from mxfp4_moe_plugin.layer import Weights
 
 ROUTED = r"\.experts\.|_linear\.weight"
 MLPS = r"\.mlp\..*_proj"
 LINEARS = r"(\.mlp\.|self_attn).*_proj"
+ROUTER_AND_HEAD = ["lm_head", "re:.*mlp.gate$"]
 
 FP8_CONFIG = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3"}
 FP8_BLOCK_CONFIG = FP8_CONFIG | {"weight_block_size": [128, 128]}
+# The tiny model's. On a GPU, FP8 attention would drown the experts' error in that of its inputs.
+FP8_MLPS_CONFIG = FP8_BLOCK_CONFIG | {
+    "ignored_layers": [
+        f"model.layers.{layer}.self_attn.{name}"
+        for layer in range(LAYERS + 1)
+        for name in ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj")
+    ]
+}
 MXFP4_SPEC = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
 FP8_SPEC = {"num_bits": 8, "type": "float", "strategy": "channel"}
 QUARK_FP8_RULE = {

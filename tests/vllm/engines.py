@@ -16,6 +16,15 @@ SMALL_ENGINE = {
     "kv_cache_memory_bytes": 2**26,
     "enable_prefix_caching": False,
 }
+GPU_ENGINE = {
+    "enforce_eager": False,
+    "compilation_config": {
+        "mode": 0,
+        "cudagraph_mode": "FULL_DECODE_ONLY",
+        "cudagraph_capture_sizes": [1, 2, 4, 8],
+    },
+    "gpu_memory_utilization": 0.05,
+}
 
 
 @contextmanager
@@ -59,7 +68,11 @@ def complete(llm):
 
 def assert_agrees(llm, model, scratch, precision="bf16"):
     model.write_decoded(scratch / "decoded")
-    agreement = compare(scratch / "decoded", complete(llm), precision)
+    assert_agrees_with_decoded(llm, scratch, precision)
+
+
+def assert_agrees_with_decoded(llm, folder, precision="bf16"):
+    agreement = compare(folder / "decoded", complete(llm), precision)
     print(agreement)
     assert agreement.holds, str(agreement)
 

@@ -9,24 +9,40 @@ from safetensors.torch import load_file
 
 from mxfp4_moe_plugin.demo.agreement import compare
 from mxfp4_moe_plugin.demo.model import HIDDEN, VOCABULARY, TinyModel
-from tests.checkpoint import exports
-from tests.checkpoint.exports import LINEARS, MLPS, ROUTED, Export, quantised_at_load
+from tests.checkpoint import exporters, exports
+from tests.checkpoint.exports import (
+    LINEARS,
+    MLPS,
+    ROUTED,
+    ROUTER_AND_HEAD,
+    Export,
+    quantised_at_load,
+)
 from tests.vllm import layers
-from tests.vllm.engines import complete, engine, fuses_shared_experts, modules, routed_experts
-from tests.vllm.worker import on_cpu, on_gpu
+from tests.vllm.engines import (
+    GPU_ENGINE,
+    assert_agrees_with_decoded,
+    complete,
+    engine,
+    fuses_shared_experts,
+    modules,
+    routed_experts,
+)
+from tests.vllm.worker import on_cpu, on_fresh_gpu
 
-ROUTER_AND_HEAD = ["lm_head", "re:.*mlp.gate$"]
 BF16 = Export(None, {ROUTED: quantised_at_load(exports.floats)})
 FP8 = Export(
     exports.FP8_BLOCK_CONFIG, {ROUTED: quantised_at_load(exports.fp8), LINEARS: exports.fp8}
 )
 COMPRESSED = Export(
-    exports.compressed_config(ignore=[*ROUTER_AND_HEAD, "re:.*self_attn.*"]), {MLPS: exports.packed}
+    exporters.config("compressed-tensors") | {"ignore": [*ROUTER_AND_HEAD, "re:.*self_attn.*"]},
+    {MLPS: exports.packed},
 )
 EXPORTS = {
     "bf16": BF16,
     "fp8": FP8,
     "compressed-tensors": COMPRESSED,
+    "quark": Export(exporters.config("quark"), {MLPS: exports.mxfp4}),
     "native beside fp8": Export(
         exports.FP8_BLOCK_CONFIG | {"store_dtype": "mxfp4"},
         {ROUTED: exports.mxfp4, LINEARS: exports.fp8},
@@ -37,13 +53,17 @@ EXPORTS = {
     "quark with mxfp4 attention": Export(
         exports.quark_config(ROUTER_AND_HEAD), {LINEARS: exports.mxfp4}
     ),
+    # In the last layer only: vLLM rounds its inputs to FP8, which could hide other errors.
     "quark with fp8 attention": Export(
-        exports.quark_config(ROUTER_AND_HEAD, self_attn=exports.QUARK_FP8_RULE),
-        {MLPS: exports.mxfp4, LINEARS: exports.fp8_per_channel},
+        exports.quark_config(
+            [*ROUTER_AND_HEAD, "re:.*[01].self_attn.*"], self_attn=exports.QUARK_FP8_RULE
+        ),
+        {MLPS: exports.mxfp4, r"2\.self_attn.*_proj": exports.fp8_per_channel},
+    ),
+    "fp8 beside bf16 attention": Export(
+        exports.FP8_MLPS_CONFIG, {ROUTED: quantised_at_load(exports.fp8), MLPS: exports.fp8}
     ),
 }
-GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 2, 4, 8]}
-GPU_ENGINE = {"enforce_eager": False, "compilation_config": GRAPHS, "gpu_memory_utilization": 0.05}
 LOSS = r"experts of 2 layers to MXFP4\. This is lossy: the relative error .* is 11\.\d%"
 
 
@@ -52,49 +72,40 @@ def write(folder, export, seed=0):
     export.write(folder, model.architecture(), dict(model.weights()))
 
 
-def assert_agrees(llm, folder, precision="bf16"):
-    agreement = compare(folder / "decoded", complete(llm), precision)
-    print(agreement)
-    assert agreement.holds, str(agreement)
-
-
 def method_of(llm, module):
     return type(modules(llm)[f"model.layers.1.{module}"].quant_method).__name__
 
 
 @pytest.mark.parametrize(
-    ("name", "shared_method", "precision"),
+    ("name", "shared_method"),
     [
-        ("native beside fp8", "Fp8LinearMethod", "bf16"),
-        ("native beside bf16", "UnquantizedLinearMethod", "bf16"),
-        ("quark with mxfp4 attention", "QuarkLinearMethod", "bf16"),
-        ("quark with fp8 attention", "QuarkLinearMethod", "fp8"),  # vLLM rounds its inputs
+        ("quark", "QuarkLinearMethod"),
+        ("native beside fp8", "Fp8LinearMethod"),
+        ("native beside bf16", "UnquantizedLinearMethod"),
+        ("quark with mxfp4 attention", "QuarkLinearMethod"),
+        ("quark with fp8 attention", "QuarkLinearMethod"),
     ],
 )
 @on_cpu
-def test_mxfp4_experts_beside_layers_that_keep_their_method(
-    tmp_path, name, shared_method, precision
-):
+def test_mxfp4_experts_beside_layers_that_keep_their_method(tmp_path, name, shared_method):
     write(tmp_path, EXPORTS[name])
     with engine(tmp_path / "model") as llm:
-        assert_agrees(llm, tmp_path, precision)
+        assert_agrees_with_decoded(llm, tmp_path)
         assert method_of(llm, "mlp.experts.routed_experts") == "Mxfp4MoeMethod"
         assert method_of(llm, "mlp.shared_experts.down_proj") == shared_method
 
 
 def check_quantising_at_load(folder, name, precision, shared_method, **options):
-    from mxfp4_moe_plugin.vllm.method import logger
-
     write(folder, EXPORTS[name])
     with (
-        mock.patch.object(logger, "warning_once") as warn,
+        mock.patch("mxfp4_moe_plugin.vllm.method.logger") as logger,
         engine(folder / "model", **options) as llm,
     ):
-        assert_agrees(llm, folder, precision)
+        assert_agrees_with_decoded(llm, folder, precision)
         assert routed_experts(llm)[0].quant_method.dispatcher.layer.precision == precision
         assert method_of(llm, "mlp.shared_experts.down_proj") == shared_method
         assert not fuses_shared_experts(llm)
-    ((_, line),) = (call.args for call in warn.call_args_list)
+    ((_, line),) = (call.args for call in logger.warning_once.call_args_list)
     assert re.search(LOSS, line), line
 
 
@@ -110,16 +121,24 @@ def test_fp8_is_quantised_at_load_and_the_log_says_at_what_cost(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "precision", "shared_method"),
-    [("bf16", "bf16", "UnquantizedLinearMethod"), ("fp8", "fp8", "Fp8LinearMethod")],
+    [
+        ("bf16", "bf16", "UnquantizedLinearMethod"),
+        ("fp8 beside bf16 attention", "fp8", "Fp8LinearMethod"),
+    ],
 )
-@on_gpu
+@on_fresh_gpu
 def test_quantising_at_load_on_a_gpu(tmp_path, name, precision, shared_method):
     check_quantising_at_load(tmp_path, name, precision, shared_method, **GPU_ENGINE)
 
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [("compressed-tensors", "layerwise"), ("compressed-tensors", "direct"), ("fp8", "direct")],
+    [
+        ("compressed-tensors", "layerwise"),
+        ("compressed-tensors", "direct"),
+        ("fp8 beside bf16 attention", "direct"),
+        ("bf16", "layerwise"),
+    ],
 )
 @on_cpu
 def test_serving_and_then_reloading(tmp_path, name, mode):
@@ -129,10 +148,10 @@ def test_serving_and_then_reloading(tmp_path, name, mode):
         layers.hopper_layout_on_cpu(),
         engine(tmp_path / "model", {"VLLM_RELOAD_MODE": mode}) as llm,
     ):
-        assert_agrees(llm, tmp_path)
+        assert_agrees_with_decoded(llm, tmp_path)
         assert fuses_shared_experts(llm) == (name == "compressed-tensors")
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "next/model")})
-        assert_agrees(llm, tmp_path / "next")
+        assert_agrees_with_decoded(llm, tmp_path / "next")
 
 
 SIZES = {

@@ -1,4 +1,4 @@
-"""vLLM on a Hopper GPU. These tests can share one GPU under pytest-xdist."""
+"""vLLM on a GPU. These tests can share one GPU under pytest-xdist."""
 
 import gc
 
@@ -17,29 +17,48 @@ DEEPSEEK_V3_TP8 = Shape(experts=256, hidden=7168, intermediate=256)
 TOP_K = 8
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("model", "shared", "flags"),
-    [
-        (TinyModel("plain", mxfp4_dense=False), "separate (it is not MXFP4)", ()),
-        (TinyModel("aiter", mxfp4_dense=True), "fused", ()),
-        (TinyModel("plain", mxfp4_dense=False), "separate", ("--enable-sleep-mode",)),
-    ],
-    ids=["plain", "shuffled-with-mxfp4-dense", "loaded-in-the-sleep-pool"],
-)
-def test_serving_with_cuda_graphs_agrees_with_transformers(tmp_path, model, shared, flags):
-    served, decoded, log = (tmp_path / name for name in ("mxfp4", "decoded", "server.log"))
+def serve_with_graphs(folder, model, **settings):
+    """Returns the plugin's log line, once the server has agreed with transformers."""
+    served, decoded, log = (folder / name for name in ("mxfp4", "decoded", "server.log"))
     model.write(served)
     model.write_decoded(decoded)
-    with serve(served, log, GPU_WITH_GRAPHS.flags + flags, GPU_WITH_GRAPHS.environment) as server:
+    variables = {f"MXFP4_MOE_{name.upper()}": value for name, value in settings.items()}
+    environment = {**GPU_WITH_GRAPHS.environment, **variables}
+    with serve(served, log, GPU_WITH_GRAPHS.flags, environment) as server:
         plans = server.plans()
         completions = server.complete(prompts())
-    agreement = compare(decoded, completions)
+    agreement = compare(decoded, completions, settings.get("precision", "bf16"))
     print(f"{model}: {plans}\n{agreement}")
-    assert plans.startswith("backend hopper, precision bf16")
-    assert f"shared expert {shared}" in plans
     assert "Graph capturing finished" in log.read_text(), server.error("no graph was captured")
     assert agreement.holds, server.error(str(agreement))
+    return plans
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model", "shared"),
+    [
+        (TinyModel("plain", mxfp4_dense=False), "separate (it is not MXFP4)"),
+        (TinyModel("aiter", mxfp4_dense=True), "fused"),
+    ],
+    ids=["plain", "shuffled-with-mxfp4-dense"],
+)
+def test_a_server_takes_the_hopper_kernels(tmp_path, model, shared):
+    plans = serve_with_graphs(tmp_path, model)
+    assert plans.startswith("backend hopper, precision bf16")
+    assert plans.endswith(f"shared expert {shared}")
+
+
+@pytest.mark.gpu
+def test_a_server_in_fp8(tmp_path):
+    plans = serve_with_graphs(tmp_path, TinyModel(), precision="fp8")
+    assert plans.startswith("backend hopper, precision fp8")
+
+
+@pytest.mark.on_gpu
+def test_a_server_on_the_triton_backend(tmp_path):
+    plans = serve_with_graphs(tmp_path, TinyModel(intermediate=192), backend="triton")  # it pads
+    assert plans.startswith("backend triton, precision bf16")
 
 
 @on_gpu

@@ -84,12 +84,37 @@ def test_reloading_a_padded_share_keeps_its_addresses_and_clears_its_padding(lay
         assert layers.addresses(layer) == before
 
 
+def fp8_with_static_scales(weight):
+    stored, value = exports.fp8(weight, (None, None), "weight_scale")
+    return stored | {"input_scale": torch.ones(())}, value
+
+
 RELEASES = {
     "quark": (mxfp4_config([]), exports.mxfp4),
     "compressed-tensors": (exports.compressed_config(), exports.packed),
     "fp8": (exports.FP8_BLOCK_CONFIG, exports.fp8),
+    "static fp8": (exports.FP8_CONFIG | {"activation_scheme": "static"}, fp8_with_static_scales),
+    "quark fp8": (
+        mxfp4_config([]) | {"global_quant_config": exports.QUARK_FP8_RULE},
+        exports.fp8_per_channel,
+    ),
+    "compressed-tensors fp8": (
+        exports.compressed_config(exports.FP8_SPEC),
+        exports.fp8_per_channel,
+    ),
     "bf16": ({}, exports.floats),
 }
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@on_cpu
+def test_each_release_becomes_the_expected_mxfp4(release):
+    stored, encoder = RELEASES[release]
+    tensors, weights = exports.random_experts(layers.SMALL, encoder)
+    batch = layers.random_batch()
+    with engine_context():
+        layer = layers.load_stored(build(quant_config=layers.quant_config(stored)), tensors)
+        layers.assert_matches_reference(forward(layer, batch), weights, batch)
 
 
 @pytest.mark.parametrize("ranks", [1, 2], ids=["whole", "padded"])
@@ -101,16 +126,16 @@ def test_a_layerwise_reload_finishes_a_layer_at_its_last_tensor(release, ranks):
 
     shape, (stored, encoder) = Shape(8, 128, 96), RELEASES[release]
     first, second = (exports.random_experts(shape, encoder, seed=seed)[0] for seed in (0, 1))
-    *most, last = second.items()
+    tensors = list(second.items())
+    last = max(index for index, (name, _) in enumerate(tensors) if ".weight" in name)
     with engine_context(), mock.patch(layers.TP_RANK, return_value=ranks - 1):
         options = {"tp_size": ranks, "quant_config": layers.quant_config(stored)}
-        layer, expected = (
-            layers.load_stored(build(shape, **options), tensors) for tensors in (first, second)
-        )
+        layer = layers.load_stored(build(shape, **options), first)
+        expected = layers.load_stored(build(shape, **options), second)
         start_reload(layer)
-        list(layer.load_weights(most))
+        list(layer.load_weights(tensors[:last]))
         assert layer.w2_weight.is_meta
-        list(layer.load_weights([last]))
+        list(layer.load_weights(tensors[last:]))
     assert all(map(torch.equal, layer.parameters(), expected.parameters()))
 
 
@@ -142,6 +167,20 @@ def test_load_balancing_can_move_experts_as_rows_of_the_parameters():
             rows.copy_(rows.roll(1, 0))
         moved = Weights(*(tensor.roll(1, 0) for tensor in weights))
         layers.assert_matches_reference(forward(layer, batch), moved, batch)
+
+
+@on_cpu
+def test_the_padding_that_a_model_asks_for_is_left_out():
+    """Kimi-K3 pads each rank's share to 256, for vLLM's kernels."""
+    weights, batch, total = random_weights(), layers.random_batch(), 0
+    options = {"tp_size": 2, "intermediate_size_unpadded": layers.SMALL.intermediate}
+    with engine_context():
+        for rank in range(2):
+            with mock.patch(layers.TP_RANK, return_value=rank):
+                layer = load(build(Shape(8, 128, 512), **options), weights)
+            assert 2 * layers.resident_bytes(layer) == sum(tensor.nbytes for tensor in weights)
+            total += forward(layer, batch).float()
+    layers.assert_matches_reference(total, weights, batch)
 
 
 @on_cpu

@@ -5,11 +5,16 @@ import pytest
 from mxfp4_moe_plugin.demo.model import EXPERTS, HIDDEN, LAYERS, TinyModel
 from mxfp4_moe_plugin.layer import Shape
 from tests.checkpoint import exports
-from tests.checkpoint.exports import LINEARS, MLPS, ROUTED, Export, quantised_at_load
+from tests.checkpoint.exports import (
+    MLPS,
+    ROUTED,
+    ROUTER_AND_HEAD,
+    Export,
+    quantised_at_load,
+)
 from tests.vllm import layers
-from tests.vllm.engines import SMALL_ENGINE, engine
-from tests.vllm.test_formats import GPU_ENGINE, ROUTER_AND_HEAD, assert_agrees
-from tests.vllm.worker import on_cpu, on_gpu
+from tests.vllm.engines import GPU_ENGINE, SMALL_ENGINE, assert_agrees_with_decoded, engine
+from tests.vllm.worker import on_cpu, on_fresh_gpu
 
 MODEL = TinyModel(has_mtp=True)
 MTP_MLP = f"model.layers.{LAYERS}.mlp"
@@ -25,11 +30,11 @@ EXPORTS = {
         None, {f"{MTP_MLP}.*_proj": exports.floats, ROUTED: quantised_at_load(exports.floats)}
     ),
     "fp8": Export(
-        exports.FP8_BLOCK_CONFIG,
+        exports.FP8_MLPS_CONFIG,
         {
             f"{MTP_MLP}.*_proj": exports.fp8,
             ROUTED: quantised_at_load(exports.fp8),
-            LINEARS: exports.fp8,
+            MLPS: exports.fp8,
         },
     ),
 }
@@ -92,12 +97,14 @@ def test_vllms_draft_model_loads(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", EXPORTS)
-@on_gpu
+@on_fresh_gpu
 def test_speculative_decoding_agrees_with_transformers(tmp_path, name):
     EXPORTS[name].write(tmp_path, MODEL.architecture(), dict(MODEL.weights()))
-    options = GPU_ENGINE | {"speculative_config": dict(SPECULATION), "disable_log_stats": False}
+    # For the draft's own experts, vLLM would prefer kernels that need FlashInfer and nvcc.
+    speculation = SPECULATION | ({} if name == "mxfp4" else {"moe_backend": "triton"})
+    options = GPU_ENGINE | {"speculative_config": speculation, "disable_log_stats": False}
     with engine(tmp_path / "model", **options) as llm:
-        assert_agrees(llm, tmp_path, "fp8" if name == "fp8" else "bf16")
+        assert_agrees_with_decoded(llm, tmp_path, "fp8" if name == "fp8" else "bf16")
         counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
         assert counts["vllm:spec_decode_num_draft_tokens"] > 0
         (draft,) = llm.collective_rpc(lambda worker: worker.get_draft_model())

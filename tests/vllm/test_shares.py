@@ -11,6 +11,7 @@ from mxfp4_moe_plugin.checkpoint.scheme import Scheme
 from mxfp4_moe_plugin.layer import Layer, Shape, Weights
 from mxfp4_moe_plugin.layouts.aiter import shuffle_scale, shuffle_weight
 from mxfp4_moe_plugin.layouts.plain import PlainLayout
+from mxfp4_moe_plugin.tuning.poison import Poisoned
 from mxfp4_moe_plugin.verify import row_errors
 from tests.vllm import layers
 from tests.vllm.worker import on_cpu, on_gpu
@@ -47,7 +48,7 @@ def assert_shares_sum(shape, ranks, is_expert_parallel, device, token_counts):
         config.parallel_config.enable_expert_parallel = is_expert_parallel
         quant_config = layers.quant_config(Scheme(mxfp4_config([]), "aiter").to_config())
         for rank in range(ranks):
-            with mock.patch(layers.TP_RANK, return_value=rank):
+            with mock.patch(layers.TP_RANK, return_value=rank), Poisoned():
                 layer = layers.build(shape, tp_size=ranks, top_k=top_k, quant_config=quant_config)
             list(layer.load_weights(shuffled(weights)))
             layer.quant_method.process_weights_after_loading(layer)

@@ -1,16 +1,21 @@
 """An engine that sleeps, wakes and takes new weights, as in reinforcement learning."""
 
-import json
 from unittest import mock
 
 import pytest
 
 from mxfp4_moe_plugin.demo.agreement import GENERATED_TOKENS
 from mxfp4_moe_plugin.demo.model import TinyModel
-from mxfp4_moe_plugin.demo.target import GPU_WITH_GRAPHS
 from mxfp4_moe_plugin.dispatch import Dispatcher
 from tests.vllm import layers
-from tests.vllm.engines import assert_agrees, engine, fuses_shared_experts, modules, routed_experts
+from tests.vllm.engines import (
+    GPU_ENGINE,
+    assert_agrees,
+    engine,
+    fuses_shared_experts,
+    modules,
+    routed_experts,
+)
 from tests.vllm.worker import on_cpu, on_fresh_gpu
 
 MODES = pytest.mark.parametrize("mode", ["layerwise", "direct"])
@@ -21,8 +26,7 @@ def sleep_and_reload(folder, mode, **options):
     first, second = TinyModel(), TinyModel(seed=1)
     first.write(folder / "first")
     second.write(folder / "second")
-    environment = {"VLLM_RELOAD_MODE": mode, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    with engine(folder / "first", environment, **options) as llm:
+    with engine(folder / "first", {"VLLM_RELOAD_MODE": mode}, **options) as llm:
         ours = [*routed_experts(llm), modules(llm)["model.layers.0.mlp.down_proj"]]
         before = [layers.addresses(layer) for layer in ours]
         assert ours[0].w13_weight_scale.numel() == 0 and fuses_shared_experts(llm)
@@ -54,11 +58,5 @@ def test_packed_weights_are_reloaded_in_place(tmp_path, mode):
 @MODES
 @on_fresh_gpu
 def test_captured_graphs_outlive_sleep_and_reload(tmp_path, mode):
-    (flag,) = GPU_WITH_GRAPHS.flags
-    options = {
-        "enforce_eager": False,
-        "compilation_config": json.loads(flag.removeprefix("--compilation-config=")),
-        "enable_sleep_mode": True,
-        "gpu_memory_utilization": 0.05,
-    }
-    assert sleep_and_reload(tmp_path, mode, **options) < GENERATED_TOKENS  # decode is replayed
+    calls = sleep_and_reload(tmp_path, mode, enable_sleep_mode=True, **GPU_ENGINE)
+    assert calls < GENERATED_TOKENS  # so decoding was replayed

@@ -26,7 +26,13 @@ from tests.forking import forked_subprocesses
 
 _ENVIRONMENTS = {
     "cpu": {**CPU_TRIAL.environment, "VLLM_WORKER_MULTIPROC_METHOD": "fork"},
-    "gpu": GPU_WITH_GRAPHS.environment,
+    "gpu": {
+        **GPU_WITH_GRAPHS.environment,
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # tests look inside the model
+        # These would compile vLLM's FP8 layers on first use, with nvcc.
+        "VLLM_USE_DEEP_GEMM": "0",
+        "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
+    },
 }
 _workers = {}
 
@@ -46,6 +52,7 @@ def on_fresh_cpu(test):
 
 
 def on_fresh_gpu(test):
+    """For whole engines: captured graphs and memory pools outlive them."""
     return pytest.mark.gpu(_in_new_worker("gpu", test))
 
 
