@@ -1,7 +1,7 @@
 """Asks the baseline and then the candidate, and reports the drift as a table and as JSON."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +82,7 @@ class Report:
 
 
 def ask_baseline(side: Side, prompts: Sequence[str], save: Path | None, say: Say) -> Baseline:
-    with running([side], say) as (server,):
+    with running([replace(side, name=BASELINE)], say) as (server,):  # the only server may be it
         baseline = record_baseline(server, prompts, say)
     if save:
         write_baseline(save, baseline)
