@@ -16,7 +16,7 @@ from mxfp4_moe_plugin.checkpoint.loading import PROJECTIONS, StoredLayer, padded
 from mxfp4_moe_plugin.checkpoint.losses import LossReport
 from mxfp4_moe_plugin.checkpoint.parameters import ExpertParameters
 from mxfp4_moe_plugin.dispatch import Dispatcher, shared_dispatcher, with_precision
-from mxfp4_moe_plugin.layer import Batch, Layer, Shape
+from mxfp4_moe_plugin.layer import Batch, Calls, Layer, Shape
 from mxfp4_moe_plugin.mxfp4 import SCALE_BIAS
 from mxfp4_moe_plugin.settings import Settings
 from mxfp4_moe_plugin.sglang import options, scaling
@@ -100,35 +100,35 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
         self._loader.abandon()
 
     def process_weights_after_loading(self, layer: FusedMoE) -> None:
-        if self._parameters.is_packed:  # the update had nothing for this layer
+        if not self.is_loading:  # the update had nothing for this layer
             return
         error = self._loader.finish()
         if (device := self.dispatcher.layer.device).type == "cuda":
             torch.cuda.synchronize(device)  # the loading threads had another stream
-        self._parameters.pack()
+        schedule = get_schedule()
+        max_tokens = max(schedule.chunked_prefill_size or 0, schedule.max_prefill_tokens)
+        calls = Calls(layer.top_k or 1, max_tokens)
+        self._parameters.pack(calls)
         if get_parallel().tp_rank == 0:
-            _announce(self.dispatcher, layer.top_k or 1, bool(layer.num_fused_shared_experts))
+            _announce(self.dispatcher, calls, bool(layer.num_fused_shared_experts))
             if self._losses and (report := self._losses.record(layer.layer_name, error)):
                 logger.warning("mxfp4_moe: %s", report)
+
+    @property
+    def is_loading(self) -> bool:
+        return not self._parameters.is_packed
 
     @torch.compiler.disable
     def apply(
         self, layer: FusedMoE, dispatch_output: StandardDispatchOutput
     ) -> StandardCombineInput:
-        if not self._parameters.is_packed:
-            raise RuntimeError(
-                f"{layer.layer_name} is in the middle of a weight update; pause generation "
-                "until the update has ended"
-            )
         routing = dispatch_output.topk_output
         batch = Batch(dispatch_output.hidden_states, routing.topk_weights, routing.topk_ids)
         return StandardCombineInput(self.dispatcher.run(self._parameters.packed, batch))
 
 
 @functools.cache
-def _announce(dispatcher: Dispatcher, top_k: int, has_shared_expert: bool) -> None:
+def _announce(dispatcher: Dispatcher, calls: Calls, has_shared_expert: bool) -> None:
     """SGLang's own log names only the checkpoint's method."""
-    schedule = get_schedule()
-    max_tokens = max(schedule.chunked_prefill_size or 0, schedule.max_prefill_tokens)
     note = "shared expert fused" if has_shared_expert else "any shared expert separate"
-    logger.info("mxfp4_moe: %s; %s", dispatcher.describe(top_k, max_tokens), note)
+    logger.info("mxfp4_moe: %s; %s", dispatcher.describe(*calls), note)

@@ -35,9 +35,9 @@ class Mxfp4MoeSelector(QuantizationConfig):
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> QuantizationConfig:
         # Only the processes that build a model need SGLang's layers and our kernels.
-        from mxfp4_moe_plugin.sglang import building, configs
+        from mxfp4_moe_plugin.sglang import configs, guards
 
-        building.watch()
+        guards.install()
         return configs.make_config(config["hf_config"], config.get("packed_modules_mapping", {}))
 
 

@@ -1,13 +1,14 @@
 """Damaged checkpoints are refused by name, and updates leave the weights where they are."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from mxfp4_moe_plugin.layouts.hopper import HopperLayout
 from mxfp4_moe_plugin.layouts.shuffled import ShuffledLayout
-from tests.sglang.blocks import assert_block_matches, inputs, moe_block
+from tests.sglang.blocks import assert_block_matches, moe_block
 from tests.sglang.checkpoints import Checkpoint
 from tests.sglang.engines import FUSE, keep_weights_in, load, load_model, start, update
 from tests.sglang.worker import in_sglang
@@ -67,6 +68,7 @@ def test_whole_and_partial_updates(tmp_path, format_, layout):
 @in_sglang
 @torch.no_grad()
 def test_an_update_that_stops_halfway_cannot_be_served(tmp_path):
+    from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.model_executor.model_runner_components import weight_updater
 
     checkpoint = Checkpoint()
@@ -75,7 +77,7 @@ def test_an_update_that_stops_halfway_cannot_be_served(tmp_path):
         with pytest.raises(ValueError, match=f"lacks {name.rsplit('.', 2)[0]}"):
             update(model, {name: checkpoint.tensors[name]})
     with pytest.raises(RuntimeError, match="in the middle of a weight update"):
-        moe_block(model)(inputs())
+        ModelRunner.forward(SimpleNamespace(model=model), None)
     update(model, checkpoint.tensors)
     assert_block_matches(moe_block(model), checkpoint.decoded)
     assert "load_format='direct'" in weight_updater._direct_weight_update_error(model)

@@ -1,12 +1,14 @@
-"""The checks that need the whole model. They run as SGLang builds it, before any weight loads."""
+"""The checks that need the whole model: as SGLang builds it, and before it runs a batch."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from sglang.srt.configs.load_config import LoadConfig, LoadFormat
 from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_parallel
 
@@ -15,12 +17,15 @@ from mxfp4_moe_plugin.sglang import options, scaling
 from mxfp4_moe_plugin.sglang.dense import DecodedLinearMethod
 from mxfp4_moe_plugin.sglang.method import Mxfp4MoeMethod
 
+_BUILD = "sglang.srt.model_loader.loader._initialize_model"
+_FORWARD = "sglang.srt.model_executor.model_runner.ModelRunner.forward"
+_our_layers: WeakKeyDictionary[torch.nn.Module, list[FusedMoE]] = WeakKeyDictionary()
+
 
 @functools.cache
-def watch() -> None:
-    HookRegistry.register(
-        "sglang.srt.model_loader.loader._initialize_model", _build, HookType.AROUND
-    )
+def install() -> None:
+    HookRegistry.register(_BUILD, _build, HookType.AROUND)
+    HookRegistry.register(_FORWARD, _refuse_unfinished_update, HookType.BEFORE)
     HookRegistry.apply_hooks()
 
 
@@ -51,6 +56,7 @@ def _build(
         )
     for block, experts in blocks:
         scaling.refuse_lost_factor(block, experts)
+    _our_layers[model] = [experts for _, experts in blocks]
 
     if load_config.load_format == LoadFormat.DUMMY:
         for module in model.modules():
@@ -58,3 +64,13 @@ def _build(
             if isinstance(method, Mxfp4MoeMethod | DecodedLinearMethod):
                 method.use_dummy_weights()
     return model
+
+
+def _refuse_unfinished_update(runner: Any, *args: Any, **kwargs: Any) -> None:
+    """Not in the layer itself: a captured graph would skip that, and read unpacked bytes."""
+    for layer in _our_layers.get(runner.model, ()):
+        if layer.quant_method.is_loading:
+            raise RuntimeError(
+                f"{layer.layer_name} is in the middle of a weight update; pause generation "
+                "until the update has ended"
+            )
