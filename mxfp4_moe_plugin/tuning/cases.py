@@ -13,6 +13,7 @@ from mxfp4_moe_plugin.backends.team import Team
 from mxfp4_moe_plugin.layer import Batch, Layer, Packed, Weights
 from mxfp4_moe_plugin.layouts.plain import PlainLayout
 from mxfp4_moe_plugin.tuning.data import CALLS, Inputs, random_inputs
+from mxfp4_moe_plugin.tuning.poison import Poisoned
 from mxfp4_moe_plugin.tuning.timing import Timer
 from mxfp4_moe_plugin.tuning.workloads import Geometry, Workload
 from mxfp4_moe_plugin.verify import Expected, VerificationError, compare, expected_outputs
@@ -42,7 +43,7 @@ class Case:
     skewed: Probe  # only checked: it gives a few experts many rows
 
     def check(self, plan: Plan) -> None:
-        with self._verified(plan, [*self.uniform, self.skewed]) as calls, _poisoned_allocations():
+        with self._verified(plan, [*self.uniform, self.skewed]) as calls, Poisoned():
             for call in calls:
                 call()
 
@@ -126,17 +127,3 @@ def _sample_rows(tokens: int) -> torch.Tensor:
         return torch.arange(tokens)
     inner = 1 + torch.randperm(tokens - 2, generator=torch.Generator().manual_seed(tokens))
     return torch.cat([torch.tensor([0, tokens - 1]), inner[: SAMPLED_ROWS - 2]])
-
-
-@contextmanager
-def _poisoned_allocations() -> Iterator[None]:
-    """Have torch fill new memory with NaN or 0xFF, which it does in its deterministic mode.
-
-    Otherwise a plan could pass on the scratch values that the one before it left behind.
-    """
-    previous = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode("warn")
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(previous)

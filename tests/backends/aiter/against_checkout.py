@@ -14,6 +14,7 @@ from mxfp4_moe_plugin.backends.aiter import routing
 from mxfp4_moe_plugin.backends.aiter.backend import AiterBackend
 from mxfp4_moe_plugin.backends.aiter.kernel_names import parse
 from mxfp4_moe_plugin.layer import Shape
+from mxfp4_moe_plugin.tuning.poison import Poisoned
 from tests.backends.aiter import harness
 from tests.backends.aiter.checkout import import_aiter, take_snapshot
 from tests.backends.aiter.harness import CPU, FUSED_MOE, Bench, a4w4, ck1, ck2, flydsl
@@ -152,7 +153,7 @@ def test_our_calls_are_those_of_aiter_s_dispatch(
 
     calls.clear()
     weights, routed = bench.backend._weights(bench.packed), routing.masked(bench.layer, batch)
-    with harness.poisoned():
+    with Poisoned():
         theirs = dispatch.fused_moe(
             *(batch.x, weights.w13, weights.w2, routed.weights, routed.ids, routed.expert_mask),
             activation=getattr(dispatch.ActivationType, kind),

@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 from triton.runtime import JITFunction
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.interpreter import InterpretedFunction, _patch_lang
 
 from mxfp4_moe_plugin.backends.aiter import backend, routing_kernels
 from tests.backends.aiter.model.package import make_modules
@@ -14,7 +14,11 @@ def on_the_cpu(monkeypatch):
     """The CPU passes for gfx950, and our two Triton kernels run in the interpreter."""
 
     def interpret(function, *args, **kwargs):
-        return InterpretedFunction(function.fn)(*args, **kwargs)
+        patches = _patch_lang(function.fn)
+        try:
+            return InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+        finally:
+            patches.restore()  # Triton's own call leaves them, and then nothing compiles
 
     monkeypatch.setattr(backend, "architecture", lambda device: "gfx950")
     monkeypatch.setattr(JITFunction, "__call__", interpret)  # tl.sum and its like

@@ -11,7 +11,7 @@ from mxfp4_moe_plugin.layer import Batch, Layer, Shape, Weights
 from mxfp4_moe_plugin.layouts.plain import PlainLayout
 from mxfp4_moe_plugin.plans.file import parse
 from mxfp4_moe_plugin.settings import Settings
-from tests.backends.kernels.harness import poisoned
+from mxfp4_moe_plugin.tuning.poison import Poisoned
 from tests.samples import random_weights
 
 CPU = torch.device("cpu")
@@ -85,7 +85,7 @@ class Bench:
     def run(self, plan, batch, out=None):
         assert self.backend.why_not_plan(plan) is None
         self.backend.prepare([plan])
-        with poisoned():
+        with Poisoned():
             out = batch.x.new_empty(batch.x.shape) if out is None else out
             self.backend.run(plan, self.packed, batch, out)
         return out

@@ -125,7 +125,7 @@ def test_no_repaired_plan_is_a_default():
 
 @pytest.mark.parametrize("experts, top_k", [(257, 9), (256, 8)])
 def test_lookup_takes_a_contest_plan_in_its_own_range_only(calls, monkeypatch, experts, top_k):
-    monkeypatch.setattr(table, "gpu_name", lambda device: "AMD Instinct MI355X")
+    monkeypatch.setattr(table, "gpu_name", lambda device: "gfx950-256cu")
     team = Team([AiterBackend], make_layer(Shape(experts, 7168, 256)), Settings())
     plans = table.PlanTable(team, Settings())
     assert {plans.choose(tokens, top_k) for tokens in (9, 16, 65, 128)} == {cktile(sort="ck")}

@@ -1,6 +1,5 @@
 """Runs every default plan with poisoned memory, and compares it with float64 row by row."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from mxfp4_moe_plugin.activation import Activation, activate
 from mxfp4_moe_plugin.backends import BACKENDS
 from mxfp4_moe_plugin.layer import Batch, Layer, Shape, Weights
 from mxfp4_moe_plugin.settings import Settings
+from mxfp4_moe_plugin.tuning.poison import Poisoned
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
@@ -104,16 +104,6 @@ def assert_rows_match(got, expected, label="", precision="bf16"):
     assert not len(rows), f"{label}: rows {rows.tolist()} are off by {(errors / sizes)[rows]}"
 
 
-@contextmanager
-def poisoned():
-    """In this mode `torch.empty` fills bytes with 0xFF and floats with NaN."""
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 def plans_to_test(backend, few):
     """`few` leaves out those that take longest to compile."""
     plans = list(backend.default_plans())
@@ -136,11 +126,11 @@ class Bench:
         self.plans = plans_to_test(self.backend, few_plans)
         self.repeatable_plans = list(filter(is_repeatable, self.plans))
         self.backend.prepare(self.plans)
-        with poisoned():
+        with Poisoned():
             self.packed = self.backend.layout.pack(Weights(*map(_own_copy, self.weights)))
 
     def run(self, plan, batch):
-        with poisoned():
+        with Poisoned():
             out = batch.x.new_empty(batch.x.shape)
             self.backend.run(plan, self.packed, batch, out)
         return out

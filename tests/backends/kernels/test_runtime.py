@@ -13,6 +13,7 @@ from mxfp4_moe_plugin.dispatch import Dispatcher
 from mxfp4_moe_plugin.layer import Layer, Shape
 from mxfp4_moe_plugin.layouts.hopper import HopperLayout
 from mxfp4_moe_plugin.settings import Settings
+from mxfp4_moe_plugin.tuning.timing import graph_us
 from mxfp4_moe_plugin.verify import VerificationError
 from tests.backends.kernels.harness import (
     DEVICE,
@@ -63,6 +64,17 @@ def test_a_graph_survives_larger_calls_and_follows_new_inputs(kernels, tokens):
     del graph
     torch.cuda.empty_cache()
     assert torch.equal(experts(*batch[:3]), out)
+
+
+@pytest.mark.large
+def test_a_small_call_takes_no_longer_after_a_large_one(kernels):
+    """They share scratch, so the small one must not find work in what the large one left."""
+    shape = Shape(33, 2048, 512)
+    experts = Experts(*random_weights(shape), **kernels.options)
+    small, large = (random_batch(shape, tokens, 9)[:3] for tokens in (16, 8192))
+    smalls, first = [lambda: experts(*small)] * 32, [lambda: experts(*large)]
+    apart = sum(len(calls) * graph_us(calls) for calls in (first, smalls))
+    assert 33 * graph_us(first + smalls) < 1.5 * apart
 
 
 def test_calls_do_not_sync(kernels):

@@ -48,6 +48,7 @@ def read_rows(values, scales, rows, positions):
 
 
 def unwritten(*size, dtype):
-    """Fresh memory at its worst: NaN as a float or a scale."""
-    size = (*size[:-1], size[-1] * dtype.itemsize)
-    return torch.full(size, 0xFF, dtype=torch.uint8).view(dtype)
+    """Allocated as AITER does it, and at its worst: NaN as a float or a scale."""
+    tensor = torch.empty(size, dtype=dtype)
+    tensor.view(torch.uint8).fill_(0xFF)
+    return tensor

@@ -70,7 +70,7 @@ def quantise(values, rule, sorted_ids, num_valid_ids, tokens, sorted_weights=Non
         rows = rows * (len(values) // tokens) + (ids[positions] >> 24)
     all_codes, all_scales = quantize(values, rule)
     columns = all_scales.shape[1]
-    codes = unwritten(*all_codes.shape, dtype=torch.uint8)
+    codes = unwritten(*all_codes.shape, dtype=torch.float4_e2m1fn_x2).view(torch.uint8)
     scales = unwritten(-(-len(sorted_ids) // 32) * 32, columns + -columns % 8, dtype=torch.uint8)
     codes[rows] = all_codes[rows]
     scales.view(-1)[scale_offsets(positions, columns)] = all_scales[rows]
