@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -31,8 +32,10 @@ class TritonBackend(Backend):
     def __init__(self, layer: Layer, settings: Settings) -> None:
         super().__init__(layer, settings)
         self._packed_sizes = self.layout.packed_sizes(layer.shape)
-        device = layer.device
-        self._defaults = Defaults(layer, hardware.architecture(device), hardware.processors(device))
+        gpu = hardware.architecture(layer.device), hardware.processors(layer.device)
+        self._defaults = [
+            Defaults(replace(layer, precision=precision), *gpu) for precision in layer.precisions
+        ]
 
     @classmethod
     def why_not(cls, layer: Layer) -> str | None:
@@ -51,13 +54,13 @@ class TritonBackend(Backend):
         return TritonPlan(precision=precision, **choices)
 
     def default_plans(self) -> Sequence[Plan]:
-        return self._defaults.all()
+        return self._defaults[0].all()
 
     def default_plan(self, tokens: int, top_k: int) -> Plan:
-        return self._defaults.choose(tokens, top_k)
+        return self._defaults[0].choose(tokens, top_k)
 
     def candidate_plans(self, tokens: int, top_k: int) -> Sequence[Plan]:
-        return self._defaults.candidates(tokens, top_k)
+        return [plan for each in self._defaults for plan in each.candidates(tokens, top_k)]
 
     def prepare(self, plans: Sequence[Plan]) -> None:
         from mxfp4_moe_plugin.backends.triton import compiling

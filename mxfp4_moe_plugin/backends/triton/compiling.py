@@ -24,7 +24,12 @@ def compile_plans(layer: Layer, plans: Sequence[TritonPlan]) -> Compiled:
         for plan in plans:
             for launch in launches[plan]:
                 launch.compile()
-    return {plan: [launch.compile() for launch in launches[plan]] for plan in plans}  # cached now
+    return {plan: [_finished(launch.compile()) for launch in launches[plan]] for plan in plans}
+
+
+def _finished(kernel: Any) -> Any:
+    """Where another plan's compilation has failed, Triton's cache still holds futures."""
+    return kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel
 
 
 def load(compiled: Compiled) -> None:

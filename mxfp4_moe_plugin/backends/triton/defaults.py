@@ -1,6 +1,6 @@
 """The plans for a layer that no plan file names, and those worth tuning.
 
-The tiles are the widest that the compiler keeps in registers and shared memory on each GPU.
+The tiles are the widest that fit each GPU's shared memory and spill at most a few words in bf16.
 """
 
 from dataclasses import replace

@@ -62,6 +62,18 @@ def test_ragged_sizes_other_activations_and_atomics_stay_native(activation):
     assert "atomic_add_f32" in code["down"]
 
 
+def test_a_plan_that_does_not_compile_spoils_no_other():
+    layer, defaults = layer_and_defaults("gfx950", "bf16", Shape(2, 256, 128))
+    good = defaults.all()[2]
+    bad = replace(good)
+    vars(bad)["block_m"] = 24  # not a power of two
+    with compiling_for("gfx950"):
+        with pytest.raises(triton.CompilationError):
+            compile_plans(layer, [bad, good])
+        kernels = compile_plans(layer, [good])[good]
+    assert all(isinstance(kernel, triton.compiler.CompiledKernel) for kernel in kernels)
+
+
 @pytest.mark.parametrize("architecture", ["gfx950", "sm_80"])
 def test_no_call_compiles_anything_more(monkeypatch, architecture):
     layer, defaults = layer_and_defaults(architecture, "mxfp4")

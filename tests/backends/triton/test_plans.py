@@ -9,6 +9,7 @@ from mxfp4_moe_plugin import hardware
 from mxfp4_moe_plugin.backends.triton.backend import TritonBackend
 from mxfp4_moe_plugin.backends.triton.launches import MAX_SCRATCH_BYTES, Call, max_tokens
 from mxfp4_moe_plugin.layer import Batch, Shape
+from mxfp4_moe_plugin.settings import Settings
 from tests.backends.triton.targets import SHARED_KIB, layer_and_defaults
 
 LAYER, DEFAULTS = layer_and_defaults("sm_80", "bf16")
@@ -32,6 +33,12 @@ def test_few_tokens_split_k_and_many_take_large_blocks():
     assert [(plan.split_k, plan.block_m) for plan in plans] == [
         *((8, 16), (2, 16), (1, 16), (1, 32), (1, 128))
     ]
+
+
+def test_a_mixed_layer_defaults_to_bf16_and_is_tuned_in_both_precisions():
+    backend = TritonBackend(replace(LAYER, mixed=True), Settings())
+    assert {plan.precision for plan in backend.default_plans()} == {"bf16"}
+    assert {plan.precision for plan in backend.candidate_plans(512, 9)} == {"bf16", "mxfp4"}
 
 
 def test_batch_invariance_has_one_plan():

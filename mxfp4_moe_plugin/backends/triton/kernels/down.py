@@ -15,15 +15,15 @@ from mxfp4_moe_plugin.backends.triton.kernels.sort import read_block
 
 @triton.jit(do_not_specialize=["slots"])
 def down(
-    intermediate,
-    intermediate_scales,
-    w2,
-    w2_scale,
-    results,  # bf16 [pairs, HIDDEN], or if ATOMIC zeroed float32 [tokens, HIDDEN]
-    pair_of_row,
-    share_of_pair,
-    blocks,
-    slots,
+    intermediate: tl.tensor,
+    intermediate_scales: tl.tensor | None,
+    w2: tl.tensor,
+    w2_scale: tl.tensor,
+    results: tl.tensor,  # bf16 [pairs, HIDDEN], or if ATOMIC zeroed float32 [tokens, HIDDEN]
+    pair_of_row: tl.tensor,
+    share_of_pair: tl.tensor,
+    blocks: tl.tensor,
+    slots: tl.tensor,
     HIDDEN: tl.constexpr,
     PADDED_HIDDEN: tl.constexpr,
     INTERMEDIATE: tl.constexpr,
@@ -31,7 +31,7 @@ def down(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     ATOMIC: tl.constexpr,
-):
+) -> None:
     n, block = tl.program_id(0) * BLOCK_N, tl.program_id(1)
     if block >= tl.load(blocks):
         return
@@ -64,15 +64,15 @@ def down(
 
 @triton.jit(do_not_specialize=["slots"])
 def combine(
-    results,
-    expert_of_pair,
-    share_of_pair,
-    out,
-    slots,
+    results: tl.tensor,
+    expert_of_pair: tl.tensor,
+    share_of_pair: tl.tensor,
+    out: tl.tensor,
+    slots: tl.tensor,
     HIDDEN: tl.constexpr,
     BLOCK_SLOTS: tl.constexpr,
     BLOCK_N: tl.constexpr,
-):
+) -> None:
     """Sums one token's results. Those of pairs that are not local were never written."""
     token, column = tl.program_id(0), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     sums = tl.zeros([BLOCK_N], tl.float32)

@@ -18,8 +18,14 @@ from mxfp4_moe_plugin.backends.triton.kernels.sort import read_block
 
 @triton.jit(do_not_specialize=["tokens"])
 def quantize_tokens(
-    x, codes, scales, tokens, HIDDEN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr
-):
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    tokens: tl.tensor,
+    HIDDEN: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
     """Once for each token, where `gate_up` would do it again for each expert and column tile."""
     token, k = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.program_id(1) * BLOCK_K
     tile = load_rows(x, tl.minimum(token, tokens - 1), k, HIDDEN, BLOCK_K)
@@ -28,16 +34,16 @@ def quantize_tokens(
 
 @triton.jit(do_not_specialize=["slots"])
 def gate_up(
-    x,
-    x_scales,
-    w13,
-    w13_scale,
-    intermediate,
-    intermediate_scales,
-    split_sums,  # [rows, SPLIT_K, 2, INTERMEDIATE], if K is split
-    pair_of_row,
-    blocks,
-    slots,
+    x: tl.tensor,
+    x_scales: tl.tensor | None,
+    w13: tl.tensor,
+    w13_scale: tl.tensor,
+    intermediate: tl.tensor,
+    intermediate_scales: tl.tensor | None,
+    split_sums: tl.tensor | None,  # [rows, SPLIT_K, 2, INTERMEDIATE], if K is split
+    pair_of_row: tl.tensor,
+    blocks: tl.tensor,
+    slots: tl.tensor,
     HIDDEN: tl.constexpr,
     PADDED_HIDDEN: tl.constexpr,
     INTERMEDIATE: tl.constexpr,
@@ -46,7 +52,7 @@ def gate_up(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLIT_K: tl.constexpr,
-):
+) -> None:
     n, block, split = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.program_id(2)
     if block >= tl.load(blocks):
         return
@@ -80,16 +86,16 @@ def gate_up(
 
 @triton.jit
 def join_splits(
-    split_sums,
-    intermediate,
-    intermediate_scales,
-    blocks,
+    split_sums: tl.tensor | None,
+    intermediate: tl.tensor,
+    intermediate_scales: tl.tensor | None,
+    blocks: tl.tensor,
     INTERMEDIATE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     SPLIT_K: tl.constexpr,
-):
+) -> None:
     """Finishes a `gate_up` whose K was split. The order is fixed, so the bits are repeatable."""
     n, block = tl.program_id(0) * BLOCK_N, tl.program_id(1)
     if block >= tl.load(blocks):

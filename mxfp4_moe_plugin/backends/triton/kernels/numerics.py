@@ -7,12 +7,12 @@ _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def _shift_to_nearest_even(bits, SHIFT: tl.constexpr):
+def _shift_to_nearest_even(bits: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
     return (bits + ((1 << (SHIFT - 1)) - 1) + ((bits >> SHIFT) & 1)) >> SHIFT
 
 
 @triton.jit
-def narrow(values, DTYPE: tl.constexpr):
+def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """float32 `values` in another float type, rounded to nearest."""
     if _IS_INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter's own conversion truncates
         bits = _shift_to_nearest_even(values.to(tl.int32, bitcast=True), 16) << 16
@@ -21,7 +21,7 @@ def narrow(values, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def quantize(values):
+def quantize(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """MXFP4 codes and scales of a bf16 tile, by the "even" rule."""
     ROWS: tl.constexpr = values.shape[0]
     COLUMNS: tl.constexpr = values.shape[1]
@@ -44,7 +44,7 @@ def quantize(values):
 
 
 @triton.jit
-def _tanh(x):
+def _tanh(x: tl.tensor) -> tl.tensor:
     """Near zero, the form with a sigmoid would cancel."""
     square = x * x
     series = x * (1 + square * (square * (2 / 15) - 1 / 3))
@@ -52,7 +52,7 @@ def _tanh(x):
 
 
 @triton.jit
-def activate(gate, up, ACTIVATION: tl.constexpr):
+def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """ACTIVATION holds the fields of an `Activation`, with 0 for None."""
     KIND: tl.constexpr = ACTIVATION[0]
     LIMIT: tl.constexpr = ACTIVATION[1]

@@ -10,14 +10,21 @@ from mxfp4_moe_plugin.backends.triton.kernels.numerics import quantize
 
 
 @triton.jit
-def _bands(halves, BLOCK_N: tl.constexpr, BAND_ROWS: tl.constexpr):
+def _bands(halves: tl.tuple, BLOCK_N: tl.constexpr, BAND_ROWS: tl.constexpr) -> tl.tensor:
     """Which bands of a matrix make up a tile whose two halves start at the rows `halves`."""
     row = tl.arange(0, BLOCK_N // BAND_ROWS) * BAND_ROWS
     return (tl.where(row < BLOCK_N // 2, halves[0], halves[1] - BLOCK_N // 2) + row) // BAND_ROWS
 
 
 @triton.jit
-def _load_codes(codes, halves, k, K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr):
+def _load_codes(
+    codes: tl.tensor,
+    halves: tl.tuple,
+    k: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
     """`[BLOCK_K / 2, BLOCK_N]` bytes, from tiles of 16 rows by 16 bytes."""
     first = (_bands(halves, BLOCK_N, 16) * (K // 32) + k // 32) * 256
     tiles = tl.load(codes + first[:, None] + tl.arange(0, BLOCK_K * 8)[None, :])
@@ -27,7 +34,14 @@ def _load_codes(codes, halves, k, K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_
 
 
 @triton.jit
-def _load_scales(scales, halves, k, K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr):
+def _load_scales(
+    scales: tl.tensor,
+    halves: tl.tuple,
+    k: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
     """`[BLOCK_N, BLOCK_K / 32]` bytes, from tiles of 32 rows by 8 scales, each read whole."""
     first = (_bands(halves, BLOCK_N, 32) * ((K + 255) // 256) + k // 256) * 256
     tiles = tl.load(scales + first[:, None] + tl.arange(0, 256)[None, :])
@@ -42,7 +56,9 @@ def _load_scales(scales, halves, k, K: tl.constexpr, BLOCK_N: tl.constexpr, BLOC
 
 
 @triton.jit
-def load_rows(values, rows, k, K: tl.constexpr, BLOCK_K: tl.constexpr):
+def load_rows(
+    values: tl.tensor, rows: tl.tensor, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
     """Columns from `k` of `rows`, in a matrix of `K` columns. Those past its end are zero."""
     column = k + tl.arange(0, BLOCK_K)[None, :]
     if K % BLOCK_K == 0:
@@ -53,7 +69,14 @@ def load_rows(values, rows, k, K: tl.constexpr, BLOCK_K: tl.constexpr):
 
 
 @triton.jit
-def load_quantized_rows(codes, scales, rows, k, K: tl.constexpr, BLOCK_K: tl.constexpr):
+def load_quantized_rows(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     return (
         load_rows(codes, rows, k // 2, K // 2, BLOCK_K // 2),
         load_rows(scales, rows, k // 32, K // 32, BLOCK_K // 32),
@@ -61,7 +84,15 @@ def load_quantized_rows(codes, scales, rows, k, K: tl.constexpr, BLOCK_K: tl.con
 
 
 @triton.jit
-def store_rows(values, scales, rows, is_real, n, tile, N: tl.constexpr):
+def store_rows(
+    values: tl.tensor,
+    scales: tl.tensor | None,
+    rows: tl.tensor,
+    is_real: tl.tensor,
+    n: tl.tensor,
+    tile: tl.tensor,
+    N: tl.constexpr,
+) -> None:
     """Store a bf16 tile at column `n` of `rows`, as MXFP4 if there are `scales`."""
     if scales is None:
         _store(values, rows, is_real, n, tile, N)
@@ -72,13 +103,30 @@ def store_rows(values, scales, rows, is_real, n, tile, N: tl.constexpr):
 
 
 @triton.jit
-def _store(values, rows, is_real, n, tile, N: tl.constexpr):
+def _store(
+    values: tl.tensor,
+    rows: tl.tensor,
+    is_real: tl.tensor,
+    n: tl.tensor,
+    tile: tl.tensor,
+    N: tl.constexpr,
+) -> None:
     column = n + tl.arange(0, tile.shape[1])[None, :]
     tl.store(values + rows[:, None] * N + column, tile, is_real[:, None] & (column < N))
 
 
 @triton.jit
-def multiply(sums, a, a_scales, codes, scales, halves, k, K: tl.constexpr, BLOCK_K: tl.constexpr):
+def multiply(
+    sums: tl.tensor,
+    a: tl.tensor,
+    a_scales: tl.tensor | None,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    halves: tl.tuple,
+    k: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
     """Add to `sums` the product of `a` and a matrix's tile at the rows `halves` and column `k`."""
     BLOCK_N: tl.constexpr = sums.shape[1]
     b = _load_codes(codes, halves, k, K, BLOCK_N, BLOCK_K)

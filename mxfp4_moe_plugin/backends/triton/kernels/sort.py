@@ -8,7 +8,15 @@ BLOCK_FIELDS = tl.constexpr(3)  # expert, first row, rows
 
 
 @triton.jit
-def _local_experts(topk_ids, at, is_routed, id_words, expert_map, global_experts, EXPERTS):
+def _local_experts(
+    topk_ids: tl.tensor,
+    at: tl.tensor,
+    is_routed: tl.tensor,
+    id_words: tl.tensor,
+    expert_map: tl.tensor,
+    global_experts: tl.tensor,
+    EXPERTS: tl.constexpr,
+) -> tl.tensor:
     """Ids come as int32 words, so that one compiled kernel takes int32 and int64."""
     ids = tl.load(topk_ids + at * id_words, is_routed, other=-1)
     high_words = tl.load(topk_ids + at * 2 + 1, is_routed & (id_words == 2), other=0)
@@ -23,20 +31,20 @@ def _local_experts(topk_ids, at, is_routed, id_words, expert_map, global_experts
     do_not_specialize_on_alignment=["topk_ids", "topk_weights", "expert_map"],
 )
 def count(
-    topk_ids,
-    topk_weights,
-    expert_map,
-    expert_of_pair,
-    share_of_pair,
-    counts,
-    pairs,
-    slots,
-    routed_slots,
-    shared_weight,
-    id_words,
-    global_experts,  # 0 without an expert map
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
+    expert_map: tl.tensor,
+    expert_of_pair: tl.tensor,
+    share_of_pair: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    slots: tl.tensor,
+    routed_slots: tl.tensor,
+    shared_weight: tl.tensor,
+    id_words: tl.tensor,
+    global_experts: tl.tensor,  # 0 without an expert map
     EXPERTS: tl.constexpr,
-):
+) -> None:
     """Counts an expert's pairs. The programs take turns to record the routing for later kernels."""
     expert = tl.program_id(0)
     hits = tl.zeros([CHUNK], tl.int32)
@@ -59,15 +67,15 @@ def count(
 
 @triton.jit(do_not_specialize=["pairs", "block_m"])
 def place(
-    expert_of_pair,
-    counts,
-    pair_of_row,
-    blocks,  # their number, then the fields of each
-    pairs,
-    block_m,
+    expert_of_pair: tl.tensor,
+    counts: tl.tensor,
+    pair_of_row: tl.tensor,
+    blocks: tl.tensor,  # their number, then the fields of each
+    pairs: tl.tensor,
+    block_m: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERT_LANES: tl.constexpr,  # a power of two
-):
+) -> None:
     """Writes an expert's blocks, and its pairs in ascending order."""
     expert = tl.program_id(0)
     earlier = tl.arange(0, EXPERT_LANES)
@@ -96,7 +104,7 @@ def place(
 
 
 @triton.jit
-def read_block(blocks, block, BLOCK_M: tl.constexpr):
+def read_block(blocks: tl.tensor, block: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A block's expert, its rows, and which of them are real.
 
     The others repeat the last real row, so that only stores need a mask.
