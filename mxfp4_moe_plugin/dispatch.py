@@ -12,7 +12,7 @@ from mxfp4_moe_plugin.backends.hopper.backend import HopperBackend
 from mxfp4_moe_plugin.backends.reference import ReferenceBackend, is_capturing
 from mxfp4_moe_plugin.backends.team import Team
 from mxfp4_moe_plugin.hardware import architecture
-from mxfp4_moe_plugin.layer import Batch, Layer, Packed, Weights
+from mxfp4_moe_plugin.layer import Batch, Calls, Layer, Packed, Weights
 from mxfp4_moe_plugin.mxfp4 import check_scales
 from mxfp4_moe_plugin.plans.table import PlanTable
 from mxfp4_moe_plugin.settings import Settings
@@ -38,6 +38,13 @@ def choose_backend(layer: Layer, name: str) -> type[Backend]:
     if chosen is ReferenceBackend and layer.device.type != "cpu":
         refusals = "; ".join(f"{b.name}: {reason}" for b, reason in reasons.items() if reason)
         logger.warning("mxfp4_moe: using the slow reference backend (%s)", refusals)
+        return chosen
+    for backend, reason in reasons.items():
+        if reason and backend.made_for == architecture(layer.device):
+            logger.warning(
+                "mxfp4_moe: using the %s backend, since %s cannot run %s: %s",
+                *(chosen.name, backend.name, layer.shape, reason),
+            )
     return chosen
 
 
@@ -79,14 +86,16 @@ class Dispatcher:
         """Zeroed plain tensors to fill and hand to `load`."""
         return self.backend.layout.allocate(self.layer.shape, self.layer.device)
 
-    def load(self, weights: Weights) -> Packed:
+    def load(self, weights: Weights, calls: Calls | None = None) -> Packed:
         """Pack `weights`, which it may overwrite. The first call compiles and checks each plan."""
         check_scales("w13_scale", weights.w13_scale)
         check_scales("w2_scale", weights.w2_scale)
         if self._started:
             return self.backend.layout.pack(weights)
 
-        packed = Startup(self._team, self.table, verify=self._verify != "off").run(weights)
+        if calls:
+            self.table.warn_of_another_top_k(calls.slots)
+        packed = Startup(self._team, self.table, calls, verify=self._verify != "off").run(weights)
         self._started = True
         return packed
 

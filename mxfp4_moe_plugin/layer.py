@@ -86,6 +86,13 @@ class Layer:
         return (self.precision, "mxfp4") if self.mixed else (self.precision,)
 
 
+class Calls(NamedTuple):
+    """What an engine knows at start-up of the calls that it will make."""
+
+    slots: int  # as `Batch.slots`
+    max_tokens: int
+
+
 class Batch(NamedTuple):
     """The inputs of one call. An id that names no local expert adds nothing."""
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-BACKENDS = ("auto", "hopper", "aiter", "triton", "reference")
+BACKEND_NAMES = ("hopper", "aiter", "triton", "reference")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Settings:
                 "point it at a plan file or unset it"
             ) from None
         return cls(
-            backend=_choice("MXFP4_MOE_BACKEND", BACKENDS),
+            backend=_choice("MXFP4_MOE_BACKEND", ("auto", *BACKEND_NAMES)),
             precision=_choice("MXFP4_MOE_PRECISION", ("auto", "bf16", "fp8", "mxfp4")),
             verify=_choice("MXFP4_MOE_VERIFY", ("startup", "always", "off")),
             cache_dir=_path("MXFP4_MOE_CACHE_DIR"),

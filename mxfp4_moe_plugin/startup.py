@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from mxfp4_moe_plugin.backends.base import Plan
 from mxfp4_moe_plugin.backends.team import Team
-from mxfp4_moe_plugin.layer import Packed, Weights
+from mxfp4_moe_plugin.layer import Calls, Packed, Weights
 from mxfp4_moe_plugin.plans.table import Chooser, PlanTable
-from mxfp4_moe_plugin.verify import StartupCheck, VerificationError
+from mxfp4_moe_plugin.verify import TRIAL_SIZES, Size, StartupCheck, VerificationError
 
 logger = logging.getLogger(__name__)
 
@@ -15,10 +15,10 @@ logger = logging.getLogger(__name__)
 class Startup:
     """A fault in our own kernels stops the server. One in a library's is routed around."""
 
-    def __init__(self, team: Team, table: PlanTable, *, verify: bool) -> None:
-        self._team, self._table, self._verify = team, table, verify
+    def __init__(self, team: Team, table: PlanTable, calls: Calls | None, *, verify: bool) -> None:
+        self._team, self._table, self._calls, self._verify = team, table, calls, verify
         self._check: StartupCheck | None = None
-        self._faults: dict[Plan, str | None] = {}
+        self._faults: dict[Plan, str] = {}
 
     def run(self, weights: Weights) -> Packed:
         """Pack `weights`, which it may overwrite, and try each plan on them."""
@@ -28,14 +28,15 @@ class Startup:
         self._check = StartupCheck(team.layer, weights) if self._verify else None
         packed = team.layout.pack(weights)
         if self._check:
-            self._check.run(team, own, packed)
-        if failed := [plan for plan in plans if plan not in own and self._fault(plan, packed)]:
+            self._check.run(team, own, packed, TRIAL_SIZES)
+        borrowed = [plan for plan in plans if plan not in own]
+        if failed := [plan for plan in borrowed if not self._passes(plan, [plan], packed)]:
             self._replace(failed, packed)
         return packed
 
     def _replace(self, failed: Sequence[Plan], packed: Packed) -> None:
         for description, plans, choose in self._stand_ins():
-            if not any(self._fault(plan, packed) for plan in plans):
+            if all(self._passes(plan, failed, packed) for plan in plans):
                 self._table.replace(failed, choose)
                 logger.warning(
                     "mxfp4_moe: for %s, %s stands in for plans that failed at start-up: %s",
@@ -51,21 +52,36 @@ class Startup:
         for backend in others:
             yield f"the {backend.name} backend", backend.default_plans(), backend.default_plan
 
-    def _fault(self, plan: Plan, packed: Packed) -> str | None:
-        if plan not in self._faults:
-            try:
-                self._team.prepare([plan])
-                if self._check:
-                    self._check.run(self._team, [plan], packed)
-                self._faults[plan] = None
-            except VerificationError as error:
-                self._faults[plan] = error.finding
-            except Exception as error:  # a library's compilers and bindings each have their own
-                self._faults[plan] = f"plan [{plan}] raised {type(error).__name__}: {error}"
-        return self._faults[plan]
+    def _passes(self, plan: Plan, serving: Sequence[Plan], packed: Packed) -> bool:
+        """Whether `plan` can take the calls that the table gives to the plans in `serving`."""
+        if plan in self._faults:
+            return False
+        is_borrowed = self._team.members[plan.backend].borrows_kernels
+        try:
+            self._team.prepare([plan])
+            if self._check:
+                sizes = self._served_sizes(serving) if is_borrowed else TRIAL_SIZES
+                self._check.run(self._team, [plan], packed, sizes)
+        except VerificationError as error:
+            self._faults[plan] = error.finding
+        except Exception as error:  # a library's compilers and bindings each have their own
+            self._faults[plan] = f"plan [{plan}] raised {type(error).__name__}: {error}"
+        return plan not in self._faults
+
+    def _served_sizes(self, plans: Sequence[Plan]) -> Sequence[Size]:
+        """A library chooses and compiles kernels by the top-k and by powers of two of tokens."""
+        if self._calls is None:
+            return TRIAL_SIZES
+        counts = [
+            tokens
+            for served, plan in self._table.ranges(*self._calls)
+            for tokens in served
+            if plan in plans and (tokens.bit_count() == 1 or tokens == served[-1])
+        ]
+        return [(tokens, self._calls.slots) for tokens in counts or [1]]
 
     def _reasons(self) -> str:
-        return "; ".join(filter(None, self._faults.values()))
+        return "; ".join(self._faults.values())
 
 
 def _always(plan: Plan) -> Chooser:

@@ -22,8 +22,11 @@ ROW_TOLERANCES = {"bf16": 0.02, "fp8": 0.08, "mxfp4": 0.02}
 _FLIPPED_SHARE = 0.01
 _FLIPPED_TOLERANCE = 0.2
 
-# Tokens and top-k: from one row to many blocks of rows for each expert, and a parallel sort.
-_TRIAL_SIZES = ((1, 2), (7, 2), (40, 2), (333, 8))
+Size = tuple[int, int]  # of a call: tokens and top-k
+
+# From one row to many blocks of rows for each expert, and a parallel sort.
+TRIAL_SIZES = ((1, 2), (7, 2), (40, 2), (333, 8))
+_DISTINCT_ROWS = 333  # larger trials repeat them; it is odd, so they fall in every lane of a tile
 
 Expected = dict[tuple[str, Rounding], torch.Tensor]  # by precision and rounding
 
@@ -90,26 +93,36 @@ class StartupCheck:
     """Keeps a few experts from before packing, so that the check covers the layout as well."""
 
     def __init__(self, layer: Layer, weights: Weights) -> None:
-        device, last = layer.device, layer.shape.experts - 1
-        experts = torch.tensor(sorted({0, last // 2, last}), device=device)
+        last = layer.shape.experts - 1
+        experts = torch.tensor(sorted({0, last // 2, last}), device=layer.device)
         self._layer, self._experts = layer, experts
         self._sample = tuple(tensor[experts] for tensor in weights)
+        self._trials: dict[Size, tuple[Batch, Expected]] = {}
+        self._generator = torch.Generator().manual_seed(0)  # leaves the engine's state alone
 
-        self._trials: list[tuple[Batch, Expected]] = []
-        generator = torch.Generator().manual_seed(0)  # leaves the engine's random state alone
-        for size in _TRIAL_SIZES:
-            x = torch.randn(size[0], layer.shape.hidden, generator=generator, device="cpu")
-            shares = torch.rand(size, generator=generator, device="cpu")
-            ids = torch.randint(len(experts), size, generator=generator, device="cpu")
-            batch = Batch(x.bfloat16().to(device), shares.float().to(device), ids.to(device))
-            self._trials.append((batch, {}))
-
-    def run(self, team: Team, plans: Sequence[Plan], packed: Packed) -> None:
-        for batch, expected in self._trials:
-            new = [plan for plan in plans if not expected.keys() >= set(_keys(plan))]
-            expected |= expected_outputs(self._layer, new, PlainLayout(), self._sample, batch)
-            on_all_experts = batch._replace(topk_ids=self._experts[batch.topk_ids])
+    def run(self, team: Team, plans: Sequence[Plan], packed: Packed, sizes: Iterable[Size]) -> None:
+        for tokens, top_k in sizes:
+            (x, shares, ids, *_), known = self._trial((min(tokens, _DISTINCT_ROWS), top_k), plans)
+            rows = torch.arange(tokens, device=x.device) % len(x)
+            batch = Batch(x[rows], shares[rows], self._experts[ids[rows]])
+            expected = {key: output[rows] for key, output in known.items()}
             for plan in plans:
                 out = torch.full_like(batch.x, torch.nan)
-                team.run(plan, packed, on_all_experts, out)
+                team.run(plan, packed, batch, out)
                 compare(self._layer, plan, out, expected)
+
+    def _trial(self, size: Size, plans: Sequence[Plan]) -> tuple[Batch, Expected]:
+        """A call to the sampled experts, and its outputs in each way that `plans` round."""
+        if size not in self._trials:
+            self._trials[size] = self._random_batch(size), {}
+        batch, expected = self._trials[size]
+        new = [plan for plan in plans if not expected.keys() >= set(_keys(plan))]
+        expected |= expected_outputs(self._layer, new, PlainLayout(), self._sample, batch)
+        return batch, expected
+
+    def _random_batch(self, size: Size) -> Batch:
+        generator, device = self._generator, self._layer.device
+        x = torch.randn(size[0], self._layer.shape.hidden, generator=generator, device="cpu")
+        shares = torch.rand(size, generator=generator, device="cpu")
+        ids = torch.randint(len(self._experts), size, generator=generator, device="cpu")
+        return Batch(x.bfloat16().to(device), shares.float().to(device), ids.to(device))

@@ -61,6 +61,14 @@ def test_falling_back_to_the_reference_off_the_cpu_is_never_silent(dispatcher_of
     assert "slow reference backend (tiled: it needs a GPU)" in caplog.text
 
 
+def test_passing_over_the_backend_made_for_this_gpu_is_never_silent(monkeypatch, caplog):
+    monkeypatch.setattr(dispatch, "BACKENDS", {"first": Unavailable, "second": TiledBackend})
+    monkeypatch.setattr(Unavailable, "made_for", "cpu")
+    assert dispatch.choose_backend(LAYER, "auto") is TiledBackend
+    (warning,) = caplog.messages
+    assert warning.endswith(f"cannot run {LAYER.shape}: it needs a GPU")
+
+
 def test_a_named_backend_never_falls_back(dispatcher_of):
     with pytest.raises(ValueError, match="tiled backend cannot run this layer: it needs a GPU"):
         dispatcher_of(Unavailable, backend="tiled")

@@ -4,7 +4,12 @@ from pathlib import Path
 import pytest
 
 from mxfp4_moe_plugin import backends
-from mxfp4_moe_plugin.settings import BACKENDS, Settings, cpu_trial_requested, resolve_precision
+from mxfp4_moe_plugin.settings import (
+    BACKEND_NAMES,
+    Settings,
+    cpu_trial_requested,
+    resolve_precision,
+)
 
 
 def test_empty_variables_mean_the_defaults(monkeypatch):
@@ -19,7 +24,7 @@ def test_auto_precision_is_bf16_and_a_name_is_itself():
 
 
 def test_only_backends_that_exist_are_offered():
-    assert set(BACKENDS) == {"auto", *backends.BACKENDS}
+    assert tuple(backends.BACKENDS) == BACKEND_NAMES
 
 
 def test_case_and_spaces_do_not_matter(monkeypatch):

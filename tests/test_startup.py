@@ -11,6 +11,7 @@ import torch
 from mxfp4_moe_plugin import dispatch
 from mxfp4_moe_plugin.backends.base import PlanUnavailableError, Rounding
 from mxfp4_moe_plugin.backends.reference import evaluate
+from mxfp4_moe_plugin.layer import Calls
 from mxfp4_moe_plugin.plans.file import parse, update
 from mxfp4_moe_plugin.settings import Settings
 from mxfp4_moe_plugin.tuning.findings import Timed
@@ -70,11 +71,15 @@ def two_backends(monkeypatch):
     monkeypatch.setattr(dispatch, "PARTNERS", {"library": (TiledBackend,)})
 
 
-def started(layer, *entries, **settings):
+def dispatcher_of(layer, *entries, **settings):
     if entries:
         content = json.dumps({"version": 1, "entries": entries}).encode()
         settings |= {"plans_path": Path("mine.json"), "plans_content": content}
-    dispatcher = dispatch.Dispatcher(layer, Settings(verify="always", **settings))
+    return dispatch.Dispatcher(layer, Settings(verify="always", **settings))
+
+
+def started(layer, *entries, **settings):
+    dispatcher = dispatcher_of(layer, *entries, **settings)
     packed = dispatcher.load(random_weights())
     for tokens in (1, 4, 20):
         dispatcher.run(packed, random_batch(tokens))
@@ -138,6 +143,28 @@ def test_a_failed_plan_gets_a_stand_in_and_one_warning(
     assert chosen(dispatcher) == [stand_in, stand_in, "library bf16 tile=64"]
     (warning,) = caplog.messages
     assert "[library bf16 tile=8]" in warning and reason in warning
+
+
+def test_a_librarys_plans_are_checked_at_the_sizes_that_they_will_serve(monkeypatch, caplog):
+    seen, run = {}, LibraryBackend.run
+
+    def wrong_in_one_bucket(self, plan, packed, batch, out):
+        seen.setdefault(plan.tile, []).append(tuple(batch.topk_ids.shape))
+        run(self, plan, packed, batch, out)
+        out[-1] *= (plan.tile, len(out)) != (64, 512)
+
+    monkeypatch.setattr(LibraryBackend, "run", wrong_in_one_bucket)
+    dispatcher = dispatch.Dispatcher(MIXED, Settings())
+    dispatcher.load(random_weights(), Calls(slots=3, max_tokens=600))
+    assert seen[8] == [(tokens, 3) for tokens in (1, 2, 4, 8, 16)]
+    assert seen[32] == [(tokens, 3) for tokens in (32, 64, 128, 256, 512, 600)]
+    assert dispatcher.plan(20, 3).tile == 32 and "row 511 of 512" in caplog.text
+
+
+@pytest.mark.parametrize(("slots", "warnings"), [(3, 0), (4, 1)])
+def test_a_users_file_for_another_top_k_warns(caplog, slots, warnings):
+    dispatcher_of(LAYER, plan_entry()).load(random_weights(), Calls(slots, max_tokens=4))
+    assert caplog.text.count("mine.json has no usable entry") == warnings
 
 
 def test_if_the_stand_ins_fail_too_nothing_is_served(monkeypatch):

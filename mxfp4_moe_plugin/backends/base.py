@@ -54,6 +54,7 @@ class Backend(ABC):
     capturable: ClassVar[bool]  # in a CUDA graph
     max_top_k: ClassVar[int]
     borrows_kernels: ClassVar[bool] = False  # from a library, whose faults we route around
+    made_for: ClassVar[str | None] = None  # the architecture on which users expect it
     layout: Layout
 
     def __init__(self, layer: Layer, settings: Settings) -> None:

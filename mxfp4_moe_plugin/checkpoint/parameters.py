@@ -5,7 +5,7 @@ import threading
 import torch
 
 from mxfp4_moe_plugin.dispatch import Dispatcher
-from mxfp4_moe_plugin.layer import Packed, Weights
+from mxfp4_moe_plugin.layer import Calls, Packed, Weights
 from mxfp4_moe_plugin.layouts.base import Layout
 
 # Engines find a checkpoint tensor's parameter by these names. The keys are the fields of `Weights`.
@@ -82,8 +82,8 @@ class ExpertParameters:
                 self.is_packed = False
         return self._plain
 
-    def pack(self) -> None:
-        store_packed(self._module, self._layout, self._dispatcher.load(self.open()))
+    def pack(self, calls: Calls | None = None) -> None:
+        store_packed(self._module, self._layout, self._dispatcher.load(self.open(), calls))
         # The plain tensors live on in the same memory. `allocate` has placed any others there.
         plain = self._plain._asdict()
         for field, packed in zip(self._layout.tensor_names, self.packed, strict=True):

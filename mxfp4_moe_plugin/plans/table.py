@@ -8,8 +8,9 @@ import torch
 
 from mxfp4_moe_plugin.backends.base import Plan
 from mxfp4_moe_plugin.backends.team import Team
+from mxfp4_moe_plugin.hardware import architecture, processors
 from mxfp4_moe_plugin.plans.file import Entry, builtin_files, parse
-from mxfp4_moe_plugin.settings import Settings
+from mxfp4_moe_plugin.settings import BACKEND_NAMES, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +19,11 @@ Chooser = Callable[[int, int], Plan]  # from tokens and top-k
 
 def gpu_name(device: torch.device) -> str:
     """The name by which plan files know `device`."""
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    if device.type != "cuda":
+        return device.type
+    if torch.version.hip:  # many ROCm images call every GPU "AMD Radeon Graphics"
+        return f"{architecture(device)}-{processors(device)}cu"
+    return torch.cuda.get_device_name(device)
 
 
 class PlanTable:
@@ -28,12 +33,14 @@ class PlanTable:
         self._team, layer = team, team.layer
         self._entries: list[tuple[Entry, Plan]] = []
         self._stand_ins: dict[Plan, Chooser] = {}
+        self._users_path, self._users_top_ks = settings.plans_path, set[int]()
         if layer.batch_invariant:  # only the defaults are chosen to round alike
             if settings.plans_path:
                 logger.warning("mxfp4_moe: batch invariance leaves %s unused", settings.plans_path)
             return
         if settings.plans_path:
             self._entries += self._usable(settings.plans_content, settings.plans_path)
+            self._users_top_ks = {entry.top_k for entry, _ in self._entries}
             if not self._entries:
                 logger.warning(
                     "mxfp4_moe: %s has no usable entry for %s on %r (%s, %s); using built-in plans",
@@ -42,6 +49,13 @@ class PlanTable:
                 )
         for path in builtin_files():
             self._entries += self._usable(path.read_bytes(), path)
+
+    def warn_of_another_top_k(self, top_k: int) -> None:
+        if self._users_top_ks and top_k not in self._users_top_ks:
+            logger.warning(
+                "mxfp4_moe: %s has no usable entry for %s with top-%d; using built-in plans",
+                *(self._users_path, self._team.layer.shape, top_k),
+            )
 
     def choose(self, tokens: int, top_k: int) -> Plan:
         listed = (plan for entry, plan in self._entries if entry.covers(tokens, top_k))
@@ -71,7 +85,11 @@ class PlanTable:
         usable = []
         for number, entry in enumerate(parse(content, source), 1):
             where = f"{source}, entry {number}"
-            if self._is_for_this_layer(entry) and (plan := self._plan_of(entry, where)):
+            if entry.backend not in (*BACKEND_NAMES, *self._team.members):
+                logger.warning(
+                    "mxfp4_moe: ignoring %s: no backend is called %r", where, entry.backend
+                )
+            elif self._is_for_this_layer(entry) and (plan := self._plan_of(entry, where)):
                 usable.append((entry, plan))
         return sorted(usable, key=lambda each: not each[0].mixed)
 

@@ -1,6 +1,8 @@
 import json
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from mxfp4_moe_plugin.backends.team import Team
 from mxfp4_moe_plugin.plans import table
@@ -76,3 +78,15 @@ def test_a_stale_entry_warns_and_yields_whatever_its_plan_holds(table_of, caplog
 def test_a_plan_that_the_backend_refuses_is_an_error(table_of, plan):
     with pytest.raises(ValueError, match=r"mine\.json, entry 2: .*tile"):
         table_of(plan_entry(), plan_entry(plan=plan))
+
+
+def test_a_misspelt_backend_warns_even_beside_a_good_entry(table_of, caplog):
+    table_of(plan_entry(), plan_entry(backend="atier"))
+    assert "entry 2: no backend is called 'atier'" in caplog.text
+
+
+def test_an_amd_gpu_goes_by_its_architecture_whatever_the_image_calls_it(monkeypatch):
+    gpu = SimpleNamespace(gcnArchName="gfx950:sramecc+:xnack-", multi_processor_count=256)
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    assert table.gpu_name(torch.device("cuda:0")) == "gfx950-256cu"

@@ -26,6 +26,7 @@ class AiterBackend(Backend):
     capturable = True
     max_top_k = 32  # merging repeats compares each slot with every other
     borrows_kernels = True
+    made_for = "gfx950"
     layout = ShuffledLayout()
 
     def __init__(self, layer: Layer, settings: Settings) -> None:
@@ -39,7 +40,7 @@ class AiterBackend(Backend):
 
     @classmethod
     def why_not(cls, layer: Layer) -> str | None:
-        if (found := architecture(layer.device)) != "gfx950":
+        if (found := architecture(layer.device)) != cls.made_for:
             return f"it needs an AMD gfx950 GPU (MI350X or MI355X), and the weights are on {found}"
         if layer.precision not in ("bf16", "mxfp4"):
             return f"it computes in bf16 or mxfp4, not {layer.precision}"

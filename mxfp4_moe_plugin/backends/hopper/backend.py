@@ -29,6 +29,7 @@ class HopperBackend(Backend):
     name = "hopper"
     revision = 1
     capturable = True
+    made_for = "sm_90"
     max_top_k = 32  # the combine has a lane for each slot
 
     def __init__(self, layer: Layer, settings: Settings) -> None:
