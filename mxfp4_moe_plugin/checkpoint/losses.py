@@ -1,6 +1,14 @@
-"""Tells the user, once for a whole model, what quantising at load has cost."""
+"""Tells the user, once for a whole model, what quantising has cost."""
 
 from mxfp4_moe_plugin.checkpoint.requantize import ErrorMeter
+
+
+def total_and_worst(meters: dict[str, ErrorMeter]) -> tuple[ErrorMeter, str]:
+    """The error of all these layers together, and the name of the one with the largest."""
+    total = ErrorMeter()
+    for meter in meters.values():
+        total.add(meter)
+    return total, max(meters, key=lambda layer: meters[layer].relative)
 
 
 class LossReport:
@@ -19,10 +27,7 @@ class LossReport:
         if self._meters.keys() != self._expected:
             return None
         meters, self._meters = self._meters, {}
-        total = ErrorMeter()
-        for each in meters.values():
-            total.add(each)
-        worst = max(meters, key=lambda name: meters[name].relative)
+        total, worst = total_and_worst(meters)
         return (
             f"quantised the routed experts of {len(meters)} layers to MXFP4. This is lossy: the "
             f"relative error of this rank's weights is {total.relative:.1%}, and at most "

@@ -18,6 +18,7 @@ from mxfp4_moe_plugin.checkpoint.convert.destination import Destination
 from mxfp4_moe_plugin.checkpoint.convert.plan import Plan, Shard
 from mxfp4_moe_plugin.checkpoint.convert.steps import Workbench
 from mxfp4_moe_plugin.checkpoint.convert.writer import write_safetensors
+from mxfp4_moe_plugin.checkpoint.losses import total_and_worst
 from mxfp4_moe_plugin.checkpoint.reading.source import Source
 from mxfp4_moe_plugin.checkpoint.requantize import ErrorMeter
 
@@ -57,10 +58,7 @@ def convert(
 def describe_errors(errors: dict[str, ErrorMeter]) -> str:
     if not errors:
         return "The experts were MXFP4 already, so no value changed."
-    total = ErrorMeter()
-    for meter in errors.values():
-        total.add(meter)
-    worst = max(errors, key=lambda layer: errors[layer].relative)
+    total, worst = total_and_worst(errors)
     return (
         f"Quantisation error (relative L2) of the routed experts: {total.relative:.2%} in all, "
         f"and at most {errors[worst].relative:.2%}, in {worst}."
