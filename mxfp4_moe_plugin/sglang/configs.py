@@ -86,6 +86,7 @@ class Mxfp4MoeConfig(QuantizationConfig):
         if isinstance(layer, FusedMoE):
             encoding = self.encoding_of(layer, prefix)
             if self.checkpoint.serves(prefix, encoding):
+                self._refuse_unlike_shared_expert(layer)
                 return Mxfp4MoeMethod(encoding, self.checkpoint.layout, self.settings, self.losses)
         elif self.decodes(layer, prefix):
             return DecodedLinearMethod(prefix, self.encoding_of(layer, prefix))
@@ -104,6 +105,14 @@ class Mxfp4MoeConfig(QuantizationConfig):
             for index, projection in itertools.product(indices, PROJECTIONS)
         )
         return is_alike and not checkpoint.is_lossy and super().can_fuse_shared_expert()
+
+    def _refuse_unlike_shared_expert(self, layer: FusedMoE) -> None:
+        """Some models, such as GLM-4's, fuse it without asking `can_fuse_shared_expert`."""
+        if layer.num_fused_shared_experts and not self.can_fuse_shared_expert():
+            raise ValueError(
+                f"{METHOD} fuses a shared expert only if the checkpoint stores it and the routed "
+                "experts in MXFP4; pass --disable-shared-experts-fusion"
+            )
 
 
 class _OverQuark(Mxfp4MoeConfig, QuarkConfig):

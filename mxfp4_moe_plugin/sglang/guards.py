@@ -1,4 +1,4 @@
-"""The checks that need the whole model: as SGLang builds it, and before it runs a batch."""
+"""What needs the whole model: as SGLang builds it, and before it runs a batch."""
 
 import functools
 from collections.abc import Callable
@@ -56,6 +56,8 @@ def _build(
         )
     for block, experts in blocks:
         scaling.refuse_lost_factor(block, experts)
+        if hasattr(block, "_defer_moe_finalize"):  # Kimi-K3 would expect FlashInfer's output
+            block._defer_moe_finalize = False
     _our_layers[model] = [experts for _, experts in blocks]
 
     if load_config.load_format == LoadFormat.DUMMY:

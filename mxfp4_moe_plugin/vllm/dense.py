@@ -20,6 +20,7 @@ from vllm.model_executor.layers.quantization.quark.schemes import QuarkOCP_MX
 from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 from vllm.model_executor.parameter import GroupQuantScaleParameter
 from vllm.model_executor.utils import move_parameter, replace_parameter, retire_parameter
+from vllm.platforms import current_platform
 
 from mxfp4_moe_plugin.checkpoint.decoding import decode
 from mxfp4_moe_plugin.checkpoint.tensors import REMEDY, refuse_missing, stored_bytes
@@ -58,9 +59,10 @@ class DecodedMxfp4LinearKernel(MxFp4LinearKernel):
 def choose_kernel(activation_key: QuantKey | None, dtype: torch.dtype) -> MxFp4LinearKernel:
     if get_current_vllm_config().kernel_config.linear_backend != "auto":
         return init_mxfp4_linear_kernel(activation_key)
+    # Weights only, as for the experts: for a W4A4 layer on Hopper, vLLM would round to FP8.
+    is_native = current_platform.is_rocm() and current_platform.supports_mx()
     try:
-        # Weights only, as for the experts: for a W4A4 layer on Hopper, vLLM would round to FP8.
-        kernel = init_mxfp4_linear_kernel(None)
+        kernel = init_mxfp4_linear_kernel(activation_key if is_native else None)
     except ValueError:  # vLLM has none for this platform
         kernel = None
     # Emulation decodes at every call, and Marlin reads MXFP4 scales only into bfloat16.

@@ -7,6 +7,7 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.model_loader.reload import layerwise, weight_update_active
 from vllm.model_executor.utils import set_weight_attrs
 
 from mxfp4_moe_plugin.checkpoint import parameters
@@ -43,6 +44,7 @@ def make_loader(
 def register_parameters(layer: RoutedExperts, weights: Weights, encoding: Encoding) -> None:
     """Models look a tensor's parameter up by its suffix, so other suffixes get empty ones."""
     parameters.register_plain(layer, weights)
+    layer.quantizes_on_load = True  # vLLM then refuses load plans, which would skip our loader
     # vLLM's reload records can drop their reference to a layer only from a bound method.
     load = MethodType(_load, layer)
     suffixes = ("weight", "weight_scale", *_stored_suffixes(encoding))
@@ -95,6 +97,16 @@ def refuse_if_rearranged(layer: RoutedExperts) -> None:
         )
 
 
+def _refuse_outside_a_reload(layer: RoutedExperts) -> None:
+    is_reloading = weight_update_active() or layerwise.get_layerwise_info(layer).can_load()
+    if layer.quant_method.has_loaded and not is_reloading:
+        raise ValueError(
+            f"{layer.layer_name} holds packed weights, which `load_weights` alone would corrupt. "
+            "Use the engine's `reload_weights`, or call it between vLLM's `start_reload` and "
+            "`finish_reload`."
+        )
+
+
 def _load(
     layer: RoutedExperts,
     param: torch.nn.Parameter,
@@ -111,6 +123,7 @@ def _load(
     if param.is_meta:  # vLLM rehearses a layerwise reload; see `declare_tensor_count`
         torch.empty(1, device="meta").copy_(torch.empty(1, device="meta"))
         return True
+    _refuse_outside_a_reload(layer)
     part = Part(slot, _PROJECTION_OF_SHARD[shard_id], vars(param)["is_mxfp4_scale"])
     layer.quant_method.loader.load(part, loaded_weight, parameters.plain_weights(layer))
     return True

@@ -53,6 +53,7 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
         self._stored_layout = stored_layout
         self._settings = settings
         self._shared_weight: float | None = None
+        self.has_loaded = False
         # Our runner replaces this, if vLLM builds it.
         self._note = "any shared expert separate (the layer has a MoE runner of its own)"
 
@@ -125,6 +126,7 @@ class Mxfp4MoeMethod(FusedMoEMethodBase):
         calls = self._calls(layer)
         packed = self.dispatcher.load(parameters.plain_weights(layer), calls)
         parameters.store_packed(layer, self.dispatcher.backend.layout, packed)
+        self.has_loaded = True
         _announce(self.dispatcher, calls, self._note)
 
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)

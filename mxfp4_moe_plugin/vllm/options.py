@@ -15,6 +15,8 @@ _DROP_THE_FLAG = "drop --quantization mxfp4_moe"
 _PROCESSED_FORMATS = ("sharded_state", "runai_streamer_sharded", "tensorizer", "ipc_cache")
 # These exist for particular kernels of vLLM's, or for Intel GPUs.
 _OTHER_KERNELS_ALL_TO_ALLS = ("passthrough", "moonep", "alltoall_batched")
+# The others write to parameters past their loaders.
+_WEIGHT_TRANSFERS = ("nccl", "ipc")
 
 
 def activation_of(moe: FusedMoEConfig) -> Activation:
@@ -80,5 +82,9 @@ def _engine_refusals(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield "weight offloading", "drop --cpu-offload-gb and --offload-group-size"
     if config.parallel_config.enable_elastic_ep:
         yield "elastic expert parallelism", "drop --enable-elastic-ep"
+    if config.kernel_config.monokernel:  # it would read our packed weights as its own
+        yield "--monokernel", "drop one of the two flags"
+    if (transfer := config.weight_transfer_config) and transfer.backend not in _WEIGHT_TRANSFERS:
+        yield f"the {transfer.backend} weight transfer", f"use {' or '.join(_WEIGHT_TRANSFERS)}"
     if getattr(overrides, "moe", None) is not None:
         yield "--quantization-config for MoE layers", "set MXFP4_MOE_PRECISION instead"

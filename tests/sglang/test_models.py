@@ -44,6 +44,7 @@ def check_experts(folder, config, prefix, encoder, activation):
     shares, ids = logits.softmax(-1).topk(layer.top_k)
     expected = Experts(*weights, activation=activation)(x, shares, ids)
     assert torch.equal(layer(x, StandardTopKOutput(shares, ids.int(), logits)), expected)
+    return model
 
 
 def v4_dtypes(encoder, weight):
@@ -75,13 +76,18 @@ def test_deepseek_v4(tmp_path, variant):
 
 @in_sglang
 def test_kimi_k3s_language_model(tmp_path):
+    from sglang.srt.layers.moe.utils import MoeRunnerBackend
+    from sglang.srt.models import kimi_k3
+
     config = releases.KIMI_K3["text_config"] | TINY | {"architectures": ["KimiK3LinearForCausalLM"]}
     config |= {"hidden_size": 128, "routed_expert_hidden_size": 256}
     config |= {"num_experts": 8, "num_experts_per_token": 4, "mla_use_nope": True}
     config |= {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
     config |= {"v_head_dim": 128, "linear_attn_config": {"full_attn_layers": [1], "kda_layers": []}}
     situ = Activation("situ", beta=4.0, linear_beta=25.0)
-    check_experts(tmp_path, config, "model.layers.0.mlp.experts", exports.packed, situ)
+    kimi_k3.get_moe_runner_backend = lambda: MoeRunnerBackend.FLASHINFER_MXFP4  # as on Blackwell
+    model = check_experts(tmp_path, config, "model.layers.0.mlp.experts", exports.packed, situ)
+    assert not model.model.layers[0].mlp._defer_moe_finalize
 
 
 @pytest.mark.parametrize("variant", ["quark", "bf16"])

@@ -46,6 +46,15 @@ def test_a_model_that_would_not_use_the_plugin(tmp_path, checkpoint):
 
 
 @in_sglang
+def test_a_model_that_fuses_a_bf16_shared_expert_without_asking(tmp_path):
+    from sglang.srt.models.deepseek_v2 import DeepseekV2ForCausalLM as Model
+
+    Model.shared_experts_fusion_disable_reason = lambda *unused: None  # as GLM-4's does on a GPU
+    with pytest.raises(ValueError, match="pass --disable-shared-experts-fusion"):
+        load(Checkpoint("bf16").write_config(tmp_path))
+
+
+@in_sglang
 def test_formats_and_settings_are_refused_where_the_config_is_read(tmp_path):
     from sglang.srt.configs.model_config import ModelConfig
 

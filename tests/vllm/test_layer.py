@@ -65,6 +65,7 @@ def test_reload_writes_new_weights_to_the_old_addresses():
 def test_reloading_a_padded_share_keeps_its_addresses_and_clears_its_padding(layout, direct):
     """The shuffled layout pads further, so it cannot pack in place."""
     from vllm.model_executor.model_loader.reload import direct as direct_reload
+    from vllm.model_executor.model_loader.reload import start_reload
 
     shape = Shape(8, 128, 96)  # the second of two ranks has 32 columns, padded to 64
     weights, batch = random_weights(shape, seed=1), layers.random_batch(shape)
@@ -76,12 +77,32 @@ def test_reloading_a_padded_share_keeps_its_addresses_and_clears_its_padding(lay
         load(layer, random_weights(shape))
         before = layers.addresses(layer)
         if direct:  # vLLM's own last step needs a whole model
-            direct_reload.begin_direct_reload(layer)
+            start_reload(layer)
             load(layer, weights)
         else:
             layers.reload(layer, layers.stored_tensors(weights))
         assert torch.equal(forward(layer, batch), expected)
         assert layers.addresses(layer) == before
+
+
+@on_cpu
+def test_loading_outside_a_reload_is_refused_and_changes_nothing():
+    from vllm.model_executor.model_loader.reload import check_plannable, direct, lifecycle
+
+    weights, batch = random_weights(), layers.random_batch()
+    with (
+        layers.layout_on_cpu(ShuffledLayout()),
+        engine_context(),
+        mock.patch.object(lifecycle, "_weight_update_active", False),  # other tests leave it on
+    ):
+        layer = build()
+        direct.record_checkpoint_layout(layer)
+        before = forward(load(layer, weights), batch)
+        with pytest.raises(ValueError, match=r"would corrupt\. Use the engine's `reload_weights`"):
+            load(layer, weights)
+        assert torch.equal(forward(layer, batch), before)
+        with pytest.raises(RuntimeError, match="load plan"):
+            check_plannable(layer)
 
 
 def fp8_with_static_scales(weight):
