@@ -9,13 +9,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from mxfp4_moe_plugin.checkpoint.reading.index import INDEX
 from mxfp4_moe_plugin.checkpoint.reading.source import CONFIG
 
 WORK_FOLDER = ".mxfp4-moe-convert"
 # What is left of an overwritten model could change how the new one loads. All else stays.
 _MODEL_FILES = (
-    *(CONFIG, "*.safetensors", "*.safetensors.index.json", "*_config.json"),
-    *("tokenizer.*", "chat_template.*", "special_tokens_map.json", "added_tokens.json"),
+    *(CONFIG, INDEX, "model.safetensors", "model-*-of-*.safetensors"),
+    *("generation_config.json", "hf_quant_config.json", "quantize_config.json"),
+    *("preprocessor_config.json", "processor_config.json", "tokenizer_config.json"),
+    *("tokenizer.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json"),
 )
 _HARMLESS = {WORK_FOLDER, "lost+found"}  # a fresh volume has the latter
 

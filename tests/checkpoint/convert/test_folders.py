@@ -69,7 +69,11 @@ def test_an_index_that_leaves_its_folder_writes_nothing(tmp_path, source, dest):
 
 def test_a_model_is_replaced_only_when_asked_and_once_the_new_one_is_whole(tmp_path, source, dest):
     models.write(dest, "quark", shards=1)
-    (dest / "notes.txt").write_text("mine")
+    mine = dict.fromkeys(
+        ["notes.txt", "lora.safetensors", "train_config.json", "tokenizer.py"], b""
+    )
+    for name in mine:
+        (dest / name).touch()
     old = contents(dest)
     with pytest.raises(ValueError, match=r"is not empty.*--overwrite"):
         convert(source, dest)
@@ -79,7 +83,7 @@ def test_a_model_is_replaced_only_when_asked_and_once_the_new_one_is_whole(tmp_p
     convert(source, dest, on_message("[3/3]", lambda: late.append(contents(dest))), overwrite=True)
     assert old.items() <= late[0].items()
     convert(source, tmp_path / "fresh")
-    assert contents(dest) == contents(tmp_path / "fresh") | {"notes.txt": b"mine"}
+    assert contents(dest) == contents(tmp_path / "fresh") | mine
 
 
 def test_a_file_is_no_destination(source, dest):
