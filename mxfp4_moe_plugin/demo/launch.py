@@ -71,7 +71,7 @@ def run_module(
     with log.open("w") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", *arguments],
-            env={**inherited, **environment},
+            env={**inherited, **environment, "PYTHONSAFEPATH": "1"},  # ignore a ./vllm.py
             stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
             stdout=subprocess.PIPE if piped else output,
             stderr=output,

@@ -18,6 +18,8 @@ from mxfp4_moe_plugin.serving import vllm_client
 from mxfp4_moe_plugin.serving.servers import Server, api_key
 from mxfp4_moe_plugin.serving.sweep import Sweep
 
+_REMEDY = "If the tokenizer is at fault, name one with --tokenizer, or pass --trust-remote-code"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -41,6 +43,13 @@ class Client:
     log: Path
     tokenizer: str | None = None  # None: each server's own
     trust_remote_code: bool = False
+
+    def check_tokenizer(self, model: str) -> None:
+        """Before a server spends an hour on loading `model`."""
+        name = self.tokenizer or model
+        reply = self._ask({"tokenizer_name": name, "trust_remote_code": self.trust_remote_code})
+        if "failure" in reply:
+            raise ValueError(f"cannot load the tokenizer of {name}: {reply['failure']}\n{_REMEDY}")
 
     def measure(self, server: Server, sweep: Sweep, concurrency: int, repeat: int) -> Run:
         reply = self._ask(self._arguments(server, sweep, concurrency, repeat))
@@ -71,10 +80,10 @@ class Client:
             f"--extra-body={json.dumps({'cache_salt': uuid.uuid4().hex})}",
         ]
 
-    def _ask(self, arguments: list[str]) -> dict[str, Any]:
+    def _ask(self, request: list[str] | dict[str, Any]) -> dict[str, Any]:
         assert self.process.stdin and self.process.stdout
         with suppress(BrokenPipeError):
-            self.process.stdin.write(json.dumps(arguments).encode() + b"\n")
+            self.process.stdin.write(json.dumps(request).encode() + b"\n")
             self.process.stdin.flush()
         if reply := self.process.stdout.readline():
             return dict(json.loads(reply))
@@ -106,10 +115,7 @@ def _centre_and_ratio(lengths: range) -> tuple[int, float]:
 
 def _problem(reply: dict[str, Any], sweep: Sweep) -> str | None:
     if "failure" in reply:
-        return (
-            f"vLLM's client failed: {reply['failure']}\n"
-            "If it could not load the tokenizer, name one with --tokenizer"
-        )
+        return f"vLLM's client failed: {reply['failure']}\n{_REMEDY}"
     requests = len(reply["output_lens"])
     if reply["failed"]:
         first = next(filter(str.strip, reply["errors"]), "no reason given").strip()

@@ -2,9 +2,10 @@
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
+from itertools import pairwise
 from urllib.parse import urlsplit
 
 from mxfp4_moe_plugin.checkpoint.scheme import METHOD
@@ -45,7 +46,7 @@ class Local:
 
     @property
     def asks_for_the_plugin(self) -> bool:
-        return any(flag.rpartition("=")[2] == METHOD for flag in self.flags)
+        return _quantization(self.flags) == METHOD
 
 
 Side = Remote | Local
@@ -83,11 +84,23 @@ def choose_sides(
         sides.append(Remote(BASELINE, _checked_url("--baseline-url", baseline_url)))
     elif wants_baseline and (stock := model if baseline_model is None else baseline_model):
         own = _split_flags("--baseline-flags", baseline_flags)
+        if _quantization(common) == METHOD and _quantization(own) is None:
+            raise ValueError(
+                f"leave --quantization {METHOD} out of --flags, which the baseline gets too; the "
+                "candidate has it anyway"
+            )
         sides.append(local(BASELINE, stock, *common, *own))
     if model is None:
         return [*sides, Remote(CANDIDATE, _checked_url("--url", url or ""))]
     Settings.from_env()  # a bad variable is refused now, not after the baseline has been measured
     return [*sides, local(CANDIDATE, model, *common, f"--quantization={METHOD}")]
+
+
+def _quantization(flags: Sequence[str]) -> str | None:
+    """The last value given, which is the one that an engine takes."""
+    words = [word for flag in flags for word in flag.split("=", 1)]
+    values = [value for name, value in pairwise(words) if name in ("--quantization", "-q")]
+    return values[-1] if values else None
 
 
 def _installed_engine(name: str) -> str:

@@ -31,6 +31,8 @@ class Results:
 
 def measure_speed(sides: Sequence[Side], sweep: Sweep, client: Client, say: Say) -> Results:
     check_reachable(sides)
+    for model in {side.model for side in sides if isinstance(side, Local)} - {SLICE}:
+        client.check_tokenizer(model)
     gpu = find_gpu() if any(isinstance(side, Local) for side in sides) else None
     results = Results(sweep, gpu)
     with in_turns(sides, sweep, gpu) as turns:

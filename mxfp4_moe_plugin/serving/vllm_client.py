@@ -1,6 +1,7 @@
-"""vLLM's `bench serve`, once for each line of arguments on standard input.
+"""vLLM's `bench serve`, once for each JSON list of arguments on standard input.
 
-Importing vLLM takes ten seconds or more, so one process serves a whole sweep.
+A JSON object only asks it to load a tokenizer. Importing vLLM takes ten seconds or more, so one
+process serves a whole sweep.
 """
 
 import json
@@ -14,14 +15,18 @@ def main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what vLLM prints goes to the log
 
     from vllm.benchmarks import serve
+    from vllm.tokenizers import get_tokenizer
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = FlexibleArgumentParser()
     serve.add_cli_args(parser)
     for line in sys.stdin:
         try:
-            reply = serve.main(parser.parse_args(json.loads(line)))
-            del reply["itls"], reply["generated_texts"]  # long, and unused
+            if isinstance(request := json.loads(line), dict):
+                reply = {"tokens": len(get_tokenizer(**request))}
+            else:
+                reply = serve.main(parser.parse_args(request))
+                del reply["itls"], reply["generated_texts"]  # long, and unused
         except Exception as error:
             reply = {"failure": "".join(traceback.format_exception_only(error)).strip()}
         print(json.dumps(reply), file=replies, flush=True)

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from mxfp4_moe_plugin.demo.launch import launch
+from mxfp4_moe_plugin.serving.deepseek_slice import write_slice
 
 START = ("accuracy", "a/b", "--engine", "sglang")
 
@@ -106,8 +107,10 @@ def test_the_port_is_held_while_the_engine_loads(engine, tmp_path):
     ("name", "number"),
     [("serve", signal.SIGINT), ("accuracy", signal.SIGTERM), ("accuracy", signal.SIGHUP)],
 )
-def test_an_interruption_leaves_no_process_and_no_file(engine, name, number):
-    with command(name, *START[1:], "--flags=--fault=loading") as (process, log):
+def test_an_interruption_leaves_no_process_and_no_file(engine, tmp_path, name, number):
+    (model := tmp_path / "model").mkdir()
+    write_slice(model)  # for its tokenizer
+    with command(name, str(model), *START[2:], "--flags=--fault=loading") as (process, log):
         children = psutil.Process(process.pid).children()
         process.send_signal(number)
         _, errors = process.communicate(timeout=120)

@@ -14,6 +14,11 @@ def test_a_model_is_started_without_the_plugin_and_with_it():
     assert candidate.asks_for_the_plugin and not baseline.asks_for_the_plugin
 
 
+def test_the_last_quantization_counts():
+    sides = choose_sides("a/b", flags="-q mxfp4_moe", baseline_flags="--quantization quark")
+    assert [side.asks_for_the_plugin for side in sides] == [False, True]
+
+
 def test_the_baseline_may_be_another_model_a_running_server_or_absent():
     assert [side.model for side in choose_sides("a/b", baseline_model="c/d")] == ["c/d", "a/b"]
     assert choose_sides("a/b", baseline_url="localhost:1")[0].url == "http://localhost:1"
@@ -51,6 +56,7 @@ def test_addresses_are_read_as_people_write_them(given, url):
         ("serve --url http://localhost:1?key=SECRET", "takes no password"),
         ("serve a/b --flags=--api_key=SECRET", "leave --api-key out of --flags"),
         ("serve a/b --baseline-flags=--hf-token=SECRET", "put the token in HF_TOKEN"),
+        ("accuracy a/b --flags=--quantization=mxfp4_moe", "which the baseline gets too"),
         ("serve a/b --flags=--port=1", "a free port"),
         ("serve a/b --flags='", "not quoted"),
         ("serve a/b --engine tgi", "one of vllm, sglang"),

@@ -93,3 +93,9 @@ def test_a_failure_gives_no_figures(bench, standin, model, behaviour, option, me
     outcome = bench("serve", "--url", standin(model=model, **behaviour).url, *SMALL, option)
     assert (outcome.status, outcome.out) == (1, "")
     assert message in outcome.err
+
+
+def test_a_bad_tokenizer_is_found_before_any_server_starts(bench, engine, model):
+    outcome = bench("serve", model, "--engine=sglang", "--tokenizer=/no/such/folder")
+    assert "cannot load the tokenizer of /no/such/folder" in outcome.err
+    assert (outcome.status, engine.starts) == (1, [])
