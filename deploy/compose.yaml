@@ -34,7 +34,9 @@ x-server: &server
       - CMD
       - python3
       - -c
-      - from urllib.request import urlopen; urlopen("http://127.0.0.1:8000/health")
+      - >- # past any HTTP_PROXY
+        from urllib.request import ProxyHandler, build_opener;
+        build_opener(ProxyHandler({})).open("http://127.0.0.1:8000/health")
     start_period: ${STARTUP_SECONDS:-5400}s
     interval: 30s
     timeout: 30s # SGLang generates a token to answer

@@ -1,5 +1,7 @@
 """The chart, through `helm lint`, `helm template` and Kubernetes' own schemas."""
 
+import json
+
 import pytest
 from kubernetes_validate import validate
 
@@ -139,6 +141,8 @@ def test_the_group_does_not_take_the_name_of_the_service():
         ({"args": "--enforce-eager"}, "want array"),
         ({"nodes": 2}, "set volumes.cache.accessMode to ReadWriteMany"),
         ({"replicas": 2}, "set volumes.cache.accessMode to ReadWriteMany"),
+        ({"serveConfig": "deepseek-r1-8xh100"}, "serveConfig"),
+        ({"serveConfig": "/models/deepseek-v3-8xh100.yaml"}, "serveConfig"),
         ({"serveConfig": "deepseek-v3-4xh200"}, "is not for 8 nvidia GPUs"),
         ({"serveConfig": "deepseek-v3-8xmi355x"}, "is not for 8 nvidia GPUs"),
         ({"serveConfig": "deepseek-v3-8xh100", "engine": "sglang"}, "a file for vLLM"),
@@ -147,3 +151,9 @@ def test_the_group_does_not_take_the_name_of_the_service():
 def test_bad_values_are_refused(values, message):
     with pytest.raises(RefusedError, match=message):
         chart(**values)
+
+
+def test_the_schema_lists_the_serve_files():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    names = {path.stem for path in CHART.parents[2].glob("configs/serve/*.yaml")}
+    assert set(schema["properties"]["serveConfig"]["enum"]) == {"", *names}

@@ -9,8 +9,8 @@ engine: vllm
 # Required: a hub name, or a folder under /models.
 model: ""
 
-# For vLLM, a file of configs/serve, such as deepseek-v3-8xh100. Without one, the model is
-# tensor-parallel within a node and pipeline-parallel across nodes.
+# For vLLM, the name of a file of configs/serve, such as deepseek-v3-8xh100. Without one, the model
+# is tensor-parallel within a node and pipeline-parallel across nodes.
 serveConfig: ""
 
 # More flags for the engine, one word to an item. They override the chart's and the file's.

@@ -16,7 +16,7 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 
 {{/* The path of the serve file in the image, once it is known to suit the other values. */}}
 {{- define "mxfp4-moe.serveConfig" -}}
-{{- $name := .serveConfig | base | trimSuffix ".yaml" -}}
+{{- $name := .serveConfig -}}
 {{- $gpus := mul .gpu.count .nodes -}}
 {{- $family := ternary "mi" "h" (eq .gpu.vendor "amd") -}}
 {{- if ne .engine "vllm" -}}
