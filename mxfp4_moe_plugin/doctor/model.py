@@ -1,5 +1,6 @@
 """What a checkpoint's config and headers say: its format and its faults."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,6 +46,9 @@ class ModelCheck:
             text = "this is only a config; give the model's folder or hub name to check its tensors"
             self.findings.append(Finding(Level.WARNING, text))
             return
+        if json.detect_encoding(source.fetch(source.config_file).read_bytes()) != "utf-8":
+            text = "the engines cannot read this config.json; save it as UTF-8 without a BOM"
+            self.findings.append(Finding(Level.PROBLEM, text))
         inventory = Inventory.of(source)
         self.findings += _check_tensors(inventory, source.name)
         self.footprint = Footprint.of(inventory)

@@ -110,3 +110,10 @@ def test_a_hub_model_is_checked_without_downloading_its_weights(tmp_path, doctor
 def test_a_model_that_is_not_there(doctor, model):
     status, out = doctor(model)
     assert status == 1 and "\nBackends\n" in out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_the_engines_cannot_read(tmp_path, encoding):
+    config = models.write(tmp_path / "model", "quark") / "config.json"
+    config.write_text(config.read_text(), encoding)
+    assert "without a BOM" in str(ModelCheck.of(str(config.parent)).findings)
