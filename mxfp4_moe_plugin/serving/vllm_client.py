@@ -23,7 +23,8 @@ def main() -> None:
     for line in sys.stdin:
         try:
             if isinstance(request := json.loads(line), dict):
-                reply = {"tokens": len(get_tokenizer(**request))}
+                get_tokenizer(**request)
+                reply = {}
             else:
                 reply = serve.main(parser.parse_args(request))
                 del reply["itls"], reply["generated_texts"]  # long, and unused

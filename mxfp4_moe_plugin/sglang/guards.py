@@ -57,7 +57,7 @@ def _build(
     for block, experts in blocks:
         scaling.refuse_lost_factor(block, experts)
         if hasattr(block, "_defer_moe_finalize"):  # Kimi-K3 would expect FlashInfer's output
-            block._defer_moe_finalize = False
+            vars(block)["_defer_moe_finalize"] = False
     _our_layers[model] = [experts for _, experts in blocks]
 
     if load_config.load_format == LoadFormat.DUMMY:
