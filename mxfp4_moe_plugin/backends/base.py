@@ -45,6 +45,12 @@ class Plan:
         choices = (f"{name}={value}" for name, value in self.choices.items())
         return " ".join((self.backend, self.precision, *choices))
 
+    def _check_choice(self, name: str, allowed: Sequence[object]) -> None:
+        """By type too, since True equals 1."""
+        value = getattr(self, name)
+        if not any(type(value) is type(choice) and value == choice for choice in allowed):
+            raise ValueError(f"{name} must be one of {list(allowed)}, not {value!r}")
+
 
 class Backend(ABC):
     """Runs layers that equal `layer`. Holds no weights, and no GPU buffer between calls."""
@@ -97,6 +103,12 @@ class Backend(ABC):
     @abstractmethod
     def run(self, plan: Plan, packed: Packed, batch: Batch, out: torch.Tensor) -> None:
         """Write the layer's output to `out`: contiguous, like `batch.x`, and perhaps x itself."""
+
+
+def aligned_bf16(x: torch.Tensor) -> torch.Tensor:
+    """Dense bf16 rows at a multiple of 16 bytes. Usually nothing is copied."""
+    x = x.bfloat16().contiguous()
+    return x.clone() if x.data_ptr() % 16 else x
 
 
 def check_packed(layer: Layer, packed: Packed, sizes: Sequence[Sequence[int]]) -> None:

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from mxfp4_moe_plugin.backends.aiter.choices import FUSED_MOE, candidates, ladders, make_plan
 from mxfp4_moe_plugin.backends.aiter.library import Library, why_not_installed
 from mxfp4_moe_plugin.backends.aiter.plan import AiterPlan, Call
-from mxfp4_moe_plugin.backends.base import Backend, Plan, check_packed
+from mxfp4_moe_plugin.backends.base import Backend, Plan, aligned_bf16, check_packed
 from mxfp4_moe_plugin.hardware import architecture
 from mxfp4_moe_plugin.layer import Batch, Layer, Packed, Weights
 from mxfp4_moe_plugin.layouts.shuffled import ShuffledLayout, padded_shape
@@ -95,12 +95,10 @@ class AiterBackend(Backend):
         return min(MAX_TOKENS, MAX_BUFFER_BYTES // ((slots + 1) * row_bytes))
 
     def _padded_rows(self, x: torch.Tensor) -> torch.Tensor:
-        """Dense, aligned bf16 rows. Usually nothing is copied."""
-        x = x.detach().bfloat16()
+        x = x.detach()
         if padding := self._padded.hidden - x.shape[1]:
             x = pad(x, (0, padding))
-        x = x.contiguous()
-        return x.clone() if x.data_ptr() % 16 else x
+        return aligned_bf16(x)
 
     def _weights(self, packed: Packed) -> Weights:
         """Views made at each call: engines replace the tensors, and any view loses the mark."""

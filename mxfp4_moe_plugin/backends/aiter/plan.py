@@ -1,7 +1,6 @@
 """What the AITER backend's kinds of plan have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -51,11 +50,6 @@ class AiterPlan(Plan, ABC):
 
     @abstractmethod
     def run(self, call: Call) -> None: ...
-
-    def _check_choice(self, name: str, allowed: Sequence[object]) -> None:
-        value = getattr(self, name)
-        if not any(type(value) is type(choice) and value == choice for choice in allowed):
-            raise ValueError(f"{name} must be one of {list(allowed)}, not {value!r}")
 
 
 def why_not_quantise(padded: Shape) -> str | None:

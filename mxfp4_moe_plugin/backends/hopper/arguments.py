@@ -4,6 +4,7 @@ import ctypes
 
 import torch
 
+from mxfp4_moe_plugin.backends.base import aligned_bf16
 from mxfp4_moe_plugin.layer import Batch, Packed
 
 _OUTPUT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -32,9 +33,8 @@ class Call(ctypes.Structure):
 
 def normalized(batch: Batch) -> Batch:
     """`batch` with dense, aligned bf16 rows and float32 weights. Usually nothing is copied."""
-    x = batch.x.bfloat16().contiguous()
     return Batch(
-        x.clone() if x.data_ptr() % 16 else x,
+        aligned_bf16(batch.x),
         batch.topk_weights.float().contiguous(),
         batch.topk_ids.contiguous(),
         None if batch.expert_map is None else batch.expert_map.contiguous(),

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
+from mxfp4_moe_plugin.hardware import processors
+
 
 class Module:
     """A cubin on one GPU. It stays loaded, since captured graphs may outlive their layer."""
 
     def __init__(self, cubin: bytes, device: torch.device) -> None:
         self.device = device
-        self.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        self.multiprocessors = processors(device)
         (self._context,) = _call("cuDevicePrimaryCtxRetain", *_call("cuDeviceGet", device.index))
         with self.current():
             (self.handle,) = _call("cuModuleLoadData", cubin)

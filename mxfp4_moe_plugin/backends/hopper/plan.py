@@ -35,9 +35,7 @@ class HopperPlan(Plan, ABC):
 
     def __post_init__(self) -> None:
         for name, values in self.allowed.items():
-            value = getattr(self, name)
-            if type(value) is not int or value not in values:
-                raise ValueError(f"{name} must be one of {list(values)}, not {value!r}")
+            self._check_choice(name, values)
 
     @property
     def choices(self) -> dict[str, Any]:

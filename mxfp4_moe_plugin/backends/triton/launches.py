@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from triton import next_power_of_2
 
+from mxfp4_moe_plugin.backends.base import aligned_bf16
 from mxfp4_moe_plugin.backends.triton.kernels import down, gate_up, sort
 from mxfp4_moe_plugin.backends.triton.plan import TritonPlan
 from mxfp4_moe_plugin.layer import Batch, Layer, Packed
@@ -187,10 +188,8 @@ class Call:
 
 
 def _as_bf16(x: torch.Tensor, precision: str) -> torch.Tensor:
-    """Dense, aligned bf16 rows. Usually nothing is copied."""
     if precision == "mxfp4" and x.dtype != torch.bfloat16:
         # Rounding to odd first gives the same MXFP4 codes as rounding only once.
         bits = x.float().view(torch.int32)
         x = ((bits >> 16) | (bits & 0xFFFF).bool()).short().view(torch.bfloat16)
-    x = x.bfloat16().contiguous()
-    return x.clone() if x.data_ptr() % 16 else x
+    return aligned_bf16(x)

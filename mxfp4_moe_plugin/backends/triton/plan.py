@@ -33,8 +33,6 @@ class TritonPlan(Plan):
 
     def __post_init__(self) -> None:
         for name, values in self.allowed.items():
-            value = getattr(self, name)
-            if type(value) is not type(values[0]) or value not in values:
-                raise ValueError(f"{name} must be one of {list(values)}, not {value!r}")
+            self._check_choice(name, values)
         if self.fuse_quantize and self.precision != "mxfp4":
             raise ValueError(f"fuse_quantize needs the precision mxfp4, not {self.precision}")
