@@ -39,10 +39,14 @@ def choose_layers(
     """
     declarations = ["bf16", "mxfp4", "fp8"] if declares_fp8 else ["bf16", "mxfp4"]
     layers: list[Findings] = []
+    seen: set[tuple[Layer, int]] = set()
     for geometry, asked, declared in product(geometries, precisions, declarations):
         shape = Shape(geometry.local_experts, geometry.hidden, geometry.intermediate)
         layer = Layer(shape, geometry.experts, gpu.device)
         layer = with_precision(layer, replace(settings, precision=asked), declared)
+        if (layer, geometry.top_k) in seen:  # most GPUs treat the declarations alike
+            continue
+        seen.add((layer, geometry.top_k))
         team = choose_team(layer, settings)
         backend, precision = team.lead, layer.precision
         if not backend.capturable:
@@ -56,9 +60,7 @@ def choose_layers(
                 f"the {backend.name} backend takes a top-k of 1 to {backend.max_top_k}, and "
                 f"{geometry.name} has {geometry.top_k}"
             )
-        findings = Findings(team, geometry, LADDER)
-        if all(findings.key != other.key for other in layers):
-            layers.append(findings)
+        layers.append(Findings(team, geometry, LADDER))
     return layers
 
 
