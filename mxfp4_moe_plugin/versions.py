@@ -1,6 +1,14 @@
-"""An adapter leans on its engine's internals, so it serves one series of releases."""
+"""What is installed. An adapter leans on its engine's internals, so it serves one series."""
 
 import re
+from importlib import metadata
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def check_version(engine: str, installed: str, supported: str) -> None:

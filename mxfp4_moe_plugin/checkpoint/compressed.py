@@ -39,6 +39,12 @@ def encoding_of(rule: Rule) -> Encoding:
     )
 
 
+def encoding_of_parsed(rule: Mapping[str, Any] | None) -> Encoding:
+    """For a rule as engines hold it, with compressed-tensors' own objects in it."""
+    specs = {key: (rule or {}).get(key) for key in ("weights", "input_activations")}
+    return encoding_of({key: spec.model_dump(mode="json") for key, spec in specs.items() if spec})
+
+
 def is_transformed(config: Mapping[str, Any], module: str) -> bool:
     """Whether the linear `module`'s input or output has to be rotated at run time."""
     groups = (config.get("transform_config") or {}).get("config_groups") or {}

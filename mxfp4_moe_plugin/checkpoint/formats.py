@@ -12,7 +12,7 @@ from mxfp4_moe_plugin.mxfp4 import BLOCK
 
 _EXPORTERS = {"quark": quark, "compressed-tensors": compressed}
 _ROUTED = re.compile(r"\.experts(\.|$)|\.block_sparse_moe\.(input|output)_linear$")
-_LAYER_INDEX = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+LAYER_INDEX = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _MTP = re.compile(r"(^|\.)mtp(_\w+)?\.")
 
 
@@ -100,7 +100,7 @@ class Format:
 
     def is_mtp(self, module: str) -> bool:
         """Whether `module` belongs to a multi-token-prediction layer."""
-        index = _LAYER_INDEX.search(module)
+        index = LAYER_INDEX.search(module)
         is_past_the_last = bool(index and self.layers is not None and int(index[1]) >= self.layers)
         return is_past_the_last or _MTP.search(module) is not None
 

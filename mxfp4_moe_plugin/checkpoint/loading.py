@@ -19,6 +19,7 @@ from mxfp4_moe_plugin.layer import Weights
 from mxfp4_moe_plugin.mxfp4 import BLOCK
 
 PROJECTIONS = ("gate", "up", "down")
+PROJECTION_OF_SHARD = {"w1": "gate", "w3": "up", "w2": "down"}  # as engines name them
 _QUARK = Encoding(MXFP4)
 
 

@@ -8,8 +8,8 @@ from importlib.metadata import entry_points
 from typing import NamedTuple
 
 from mxfp4_moe_plugin.checkpoint.scheme import METHOD
-from mxfp4_moe_plugin.doctor.machine import installed_version
 from mxfp4_moe_plugin.doctor.report import Finding, Level
+from mxfp4_moe_plugin.versions import installed_version
 
 _TIMEOUT_S = 600  # a first import, from a slow image layer and with no bytecode, takes minutes
 

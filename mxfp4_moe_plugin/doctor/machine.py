@@ -11,6 +11,7 @@ import torch
 
 from mxfp4_moe_plugin.doctor.report import Finding, Level
 from mxfp4_moe_plugin.hardware import architecture
+from mxfp4_moe_plugin.versions import installed_version
 
 GIB = 2**30
 _LIBRARIES = ("triton", "cuda-bindings", "amd-aiter", "transformers")
@@ -37,13 +38,6 @@ def visible_gpus() -> tuple[Gpu, ...]:
     devices = [torch.device("cuda", index) for index in range(count)]
     described = zip(devices, map(torch.cuda.get_device_properties, devices), strict=True)
     return tuple(Gpu(gpu.name, architecture(each), gpu.total_memory) for each, gpu in described)
-
-
-def installed_version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def check_machine(machine: Machine) -> Iterator[Finding]:

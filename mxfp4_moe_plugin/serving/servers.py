@@ -6,15 +6,15 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from mxfp4_moe_plugin.demo.endpoint import KEY_VARIABLE, Endpoint, ServerError
 from mxfp4_moe_plugin.demo.launch import ONE_HOST, Launch, launch
 from mxfp4_moe_plugin.serving.sides import Local, Remote, Side
+from mxfp4_moe_plugin.versions import installed_version
 
 Say = Callable[[str], object]
 
@@ -128,8 +128,8 @@ def _when_ready(side: Local, started: Launch) -> Server:
             )
         facts = {
             "engine": side.engine,
-            "engine_version": _version(side.engine),
-            "plugin_version": _version("mxfp4-moe-plugin"),
+            "engine_version": installed_version(side.engine),
+            "plugin_version": installed_version("mxfp4-moe-plugin"),
             "uses_plugin": plans is not None,
             "flags": list(side.flags),
             "environment": {
@@ -148,9 +148,3 @@ def _server(name: str, endpoint: Endpoint, facts: dict[str, Any]) -> Server:
             source = card.get("root") or model
             return Server(name, endpoint, model, source, card.get("max_model_len"), facts)
     raise endpoint.error(f"{endpoint.url}/v1/models names no model")
-
-
-def _version(package: str) -> str | None:
-    with suppress(metadata.PackageNotFoundError):
-        return metadata.version(package)
-    return None

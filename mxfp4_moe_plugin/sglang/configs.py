@@ -86,7 +86,6 @@ class Mxfp4MoeConfig(QuantizationConfig):
         if isinstance(layer, FusedMoE):
             encoding = self.encoding_of(layer, prefix)
             if self.checkpoint.serves(prefix, encoding):
-                self._refuse_unlike_shared_expert(layer)
                 return Mxfp4MoeMethod(encoding, self.checkpoint.layout, self.settings, self.losses)
         elif self.decodes(layer, prefix):
             return DecodedLinearMethod(prefix, self.encoding_of(layer, prefix))
@@ -105,14 +104,6 @@ class Mxfp4MoeConfig(QuantizationConfig):
             for index, projection in itertools.product(indices, PROJECTIONS)
         )
         return is_alike and not checkpoint.is_lossy and super().can_fuse_shared_expert()
-
-    def _refuse_unlike_shared_expert(self, layer: FusedMoE) -> None:
-        """Some models, such as GLM-4's, fuse it without asking `can_fuse_shared_expert`."""
-        if layer.num_fused_shared_experts and not self.can_fuse_shared_expert():
-            raise ValueError(
-                f"{METHOD} fuses a shared expert only if the checkpoint stores it and the routed "
-                "experts in MXFP4; pass --disable-shared-experts-fusion"
-            )
 
 
 class _OverQuark(Mxfp4MoeConfig, QuarkConfig):
@@ -143,11 +134,7 @@ class _OverCompressedTensors(Mxfp4MoeConfig, CompressedTensorsConfig):
 
     def encoding_of(self, layer: torch.nn.Module, prefix: str) -> Encoding:
         find = self._get_moe_scheme_dict if isinstance(layer, FusedMoE) else self.get_scheme_dict
-        found = find(layer, prefix) or {}
-        specs = {key: found.get(key) for key in ("weights", "input_activations")}
-        return compressed.encoding_of(
-            {key: spec.model_dump(mode="json") for key, spec in specs.items() if spec}
-        )
+        return compressed.encoding_of_parsed(find(layer, prefix))
 
 
 class _OverFp8(Mxfp4MoeConfig, Fp8Config):

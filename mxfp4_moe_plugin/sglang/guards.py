@@ -41,7 +41,7 @@ def _build(
     options.refuse_engine(load_config.load_format)
     model = build(model_config, load_config, *args, **kwargs)
 
-    blocks = [
+    blocks: list[tuple[torch.nn.Module, FusedMoE]] = [
         (block, child)
         for block in model.modules()
         for child in block.children()
@@ -53,6 +53,13 @@ def _build(
             f"no layer of this model would use --quantization {METHOD}: {type(model).__name__} "
             "has no fused routed experts, or the checkpoint excludes them from quantisation. "
             "Drop the flag."
+        )
+    # Some models, such as GLM-4's, fuse the shared expert without asking.
+    fused = next((experts for _, experts in blocks if experts.num_fused_shared_experts), None)
+    if fused is not None and not fused.quant_config.can_fuse_shared_expert():
+        raise ValueError(
+            f"{METHOD} fuses a shared expert only if the checkpoint stores it and the routed "
+            "experts in MXFP4; pass --disable-shared-experts-fusion"
         )
     for block, experts in blocks:
         scaling.refuse_lost_factor(block, experts)

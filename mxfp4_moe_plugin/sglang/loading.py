@@ -9,13 +9,11 @@ from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 
-from mxfp4_moe_plugin.checkpoint.loading import ExpertLoader, Part, StoredLayer
+from mxfp4_moe_plugin.checkpoint.loading import PROJECTION_OF_SHARD, ExpertLoader, Part, StoredLayer
 from mxfp4_moe_plugin.checkpoint.parameters import ExpertParameters
 from mxfp4_moe_plugin.checkpoint.requantize import ErrorMeter
 from mxfp4_moe_plugin.layer import Weights
 from mxfp4_moe_plugin.sglang.inlets import attach_loader
-
-_PROJECTION_OF_SHARD = {"w1": "gate", "w3": "up", "w2": "down"}
 
 
 class LayerLoader:
@@ -72,7 +70,7 @@ class LayerLoader:
                     self._begun[slot] = self._make_loader(expert_id)
                     for tensor in expert:  # memory that SGLang has released has dirty padding
                         tensor.zero_()
-                part = Part(0, _PROJECTION_OF_SHARD[shard_id], is_scale)
+                part = Part(0, PROJECTION_OF_SHARD[shard_id], is_scale)
                 self._begun[slot].load(part, loaded_weight, expert)
 
     def _slots_of(self, expert_id: int) -> list[int]:

@@ -28,12 +28,8 @@ class Mxfp4MoeCompressedConfig(Mxfp4MoeConfig, CompressedTensorsConfig):
 
     def encoding_of(self, layer: RoutedExperts, prefix: str) -> Encoding:
         self._add_fused_moe_to_target_scheme_map()
-        encodings = set()
-        for name in _projections(layer, prefix):
-            rule = self.get_scheme_dict(layer, name) or {}
-            specs = {key: rule.get(key) for key in ("weights", "input_activations")}
-            dumped = {key: spec.model_dump(mode="json") for key, spec in specs.items() if spec}
-            encodings.add(compressed.encoding_of(dumped))
+        rules = (self.get_scheme_dict(layer, name) for name in _projections(layer, prefix))
+        encodings = set(map(compressed.encoding_of_parsed, rules))
         if len(encodings) > 1:
             raise ValueError(
                 f"{prefix}: quantization_config gives an expert's projections different "

@@ -12,10 +12,8 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from mxfp4_moe_plugin.checkpoint import parameters
 from mxfp4_moe_plugin.checkpoint.encoding import FP8, MXFP4, Encoding
-from mxfp4_moe_plugin.checkpoint.loading import ExpertLoader, Part, StoredLayer
+from mxfp4_moe_plugin.checkpoint.loading import PROJECTION_OF_SHARD, ExpertLoader, Part, StoredLayer
 from mxfp4_moe_plugin.layer import Weights
-
-_PROJECTION_OF_SHARD = {"w1": "gate", "w3": "up", "w2": "down"}
 
 
 def stored_intermediate(moe: FusedMoEConfig) -> int:
@@ -124,7 +122,7 @@ def _load(
         torch.empty(1, device="meta").copy_(torch.empty(1, device="meta"))
         return True
     _refuse_outside_a_reload(layer)
-    part = Part(slot, _PROJECTION_OF_SHARD[shard_id], vars(param)["is_mxfp4_scale"])
+    part = Part(slot, PROJECTION_OF_SHARD[shard_id], vars(param)["is_mxfp4_scale"])
     layer.quant_method.loader.load(part, loaded_weight, parameters.plain_weights(layer))
     return True
 

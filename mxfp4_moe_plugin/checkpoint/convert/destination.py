@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from mxfp4_moe_plugin.checkpoint.reading.index import INDEX
+from mxfp4_moe_plugin.checkpoint.reading.index import INDEX, SINGLE_FILE
 from mxfp4_moe_plugin.checkpoint.reading.source import CONFIG
 
 WORK_FOLDER = ".mxfp4-moe-convert"
 # What is left of an overwritten model could change how the new one loads. All else stays.
 _MODEL_FILES = (
-    *(CONFIG, INDEX, "model.safetensors", "model-*-of-*.safetensors"),
+    *(CONFIG, INDEX, SINGLE_FILE, "model-*-of-*.safetensors"),
     *("generation_config.json", "hf_quant_config.json", "quantize_config.json"),
     *("preprocessor_config.json", "processor_config.json", "tokenizer_config.json"),
     *("tokenizer.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),

@@ -1,11 +1,10 @@
 """The faults that show in a checkpoint's headers. Bad values show only when it loads."""
 
 import itertools
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from mxfp4_moe_plugin.checkpoint.encoding import FP8, MXFP4, UNQUANTISED
-from mxfp4_moe_plugin.checkpoint.formats import Format, is_routed
+from mxfp4_moe_plugin.checkpoint.formats import LAYER_INDEX, Format, is_routed
 from mxfp4_moe_plugin.checkpoint.inventory.experts import (
     CODES,
     FLOATS,
@@ -23,7 +22,6 @@ Headers = Mapping[str, Header]
 
 _EXPONENTS = ("U8", "F8_E8M0")
 _WEIGHT_DTYPES = {MXFP4: CODES, FP8: ("F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2"), UNQUANTISED: FLOATS}
-_LAYER_INDEX = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
 
 def find_faults(
@@ -53,7 +51,7 @@ def find_faults(
 def _absent_layers(
     headers: Headers, stored_as: Format, sizes: Sizes, layers: Sequence[ExpertLayer]
 ) -> Iterator[str]:
-    present = {int(match[1]) for name in headers if (match := _LAYER_INDEX.search(name))}
+    present = {int(match[1]) for name in headers if (match := LAYER_INDEX.search(name))}
     count = stored_as.layers or 0
     if (
         present
