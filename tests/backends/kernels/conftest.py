@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.backends.kernels.harness import Kernels
 
@@ -14,3 +15,10 @@ KERNELS = [
 @pytest.fixture(scope="module", params=KERNELS, ids="-".join)
 def kernels(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _return_memory():
+    """Other pytest-xdist workers share the GPU."""
+    yield
+    torch.cuda.empty_cache()

@@ -50,12 +50,17 @@ def random_batch(shape, tokens, top_k, seed=0):
     )
 
 
+def _power_of_two(exponents):
+    """A GPU's `2.0 ** n` can be off in its last bit, which breaks ties the wrong way."""
+    return (exponents.long() + 1023 << 52).view(torch.float64)
+
+
 def decode(codes, scales):
     """From the bits' definition, sharing nothing with the package."""
     nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()
     exponent, mantissa = nibbles >> 1 & 3, (nibbles & 1).double()
     size = torch.where(exponent == 0, mantissa / 2, (2 + mantissa) * (1 << exponent) / 4)
-    scale = (scales.long() - 127 + 1023 << 52).view(torch.float64)
+    scale = _power_of_two(scales.long() - 127)
     return (1 - 2 * (nibbles >> 3)) * size * scale.repeat_interleave(32, -1)
 
 
@@ -72,7 +77,7 @@ def rounded(rows, precision):
 def _rounded_to_mxfp4(rows):
     blocks = rows.unflatten(-1, (-1, 32))
     fraction, exponent = blocks.abs().amax(-1, keepdim=True).frexp()
-    scale = 2.0 ** (exponent - 3 + (fraction >= 0.875)).double()
+    scale = _power_of_two(exponent - 3 + (fraction >= 0.875))
     scaled = blocks / scale
     step = torch.where(scaled.abs() < 2, 0.5, torch.where(scaled.abs() < 4, 1, 2))
     return (((scaled / step).round() * step).clamp(-6, 6) * scale).flatten(-2)

@@ -75,7 +75,7 @@ class Consumer {
 
   template <int N>
   DEVICE void run_pass(const Item& item, int band) {
-    Multiplier<N> multiplier(pipeline, own_band, warp % (4 * BAND_WARPGROUPS));
+    Multiplier<N> multiplier(pipeline, own_band, warp % (4 * BAND_WARPGROUPS), uniform(item.rows));
     int chunks_left = uniform(item.chunks());
     const auto read_step = [&] {
       pipeline.steps.wait_full(at);
@@ -93,13 +93,14 @@ class Consumer {
       if (!FP8 || chunks_left > 0) pipeline.steps.release(running);
     } while (chunks_left > 0);
 
-    const bool is_gate_up = uniform(item.stage) == GATE_UP;
     if constexpr (FP8) {
-      multiplier.apply_scales(running.slot, chunks_left + STEP_CHUNKS, is_gate_up);
+      multiplier.apply_scales(running.slot, chunks_left + STEP_CHUNKS, item);
       pipeline.steps.release(running);
     }
-    is_gate_up ? store_gate_up<N>(item, band, multiplier.sums)
-               : store_down<N>(item, band, multiplier.sums);
+    if (uniform(item.stage) == GATE_UP)
+      store_gate_up<N>(item, band, multiplier.sums);
+    else
+      store_down<N>(item, band, multiplier.sums);
   }
 
   template <int N>

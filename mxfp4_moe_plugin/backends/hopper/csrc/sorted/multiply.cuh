@@ -14,7 +14,7 @@ class Multiplier {
   static constexpr int BATCH = 2;  // fragments that are decoded together
 
   const Pipeline& pipeline;
-  const int own_band, first_tile;
+  const int own_band, first_tile, rows;
   Encoded encoded[STEP_CHUNKS][WARP_TILES];
 
   // A warp's tiles are a wgmma apart.
@@ -23,8 +23,8 @@ class Multiplier {
  public:
   Sums<N> sums = {};
 
-  DEVICE Multiplier(const Pipeline& pipeline, int own_band, int first_tile)
-      : pipeline(pipeline), own_band(own_band), first_tile(first_tile) {}
+  DEVICE Multiplier(const Pipeline& pipeline, int own_band, int first_tile, int rows)
+      : pipeline(pipeline), own_band(own_band), first_tile(first_tile), rows(rows) {}
 
   DEVICE void read(int slot, int chunks) {
 #pragma unroll
@@ -77,8 +77,8 @@ class Multiplier {
     pin(sums);
   }
 
-  // FP8's scales come with a pass's last step. Stage 2 leaves those of its tokens to `combine`.
-  DEVICE void apply_scales(int slot, int chunks, bool with_tokens) {
+  // FP8's row scales come with a pass's last step. Stage 2 leaves its tokens' to `combine`.
+  DEVICE void apply_scales(int slot, int chunks, const Item& item) {
     const RowTops& tops = pipeline.weights[slot][own_band].tops_after(chunks);
 #pragma unroll
     for (int i = 0; i < WARP_TILES; i++) {
@@ -87,8 +87,8 @@ class Multiplier {
 #pragma unroll
       for (int j = 0; j < N / 2; j++) sums[i][j] *= of_row[j / 2 % 2];
     }
-    if (!with_tokens) return;
-    const float* own = pipeline.token_scales[slot] + lane_index() % 4 * 2;
+    if (uniform(item.stage) != GATE_UP) return;
+    const float* own = pipeline.token_scales[pipeline.slot_of(item)] + lane_index() % 4 * 2;
 #pragma unroll
     for (int j = 0; j < N / 2; j++)
 #pragma unroll
@@ -115,9 +115,12 @@ class Multiplier {
       const uint32_t tokens =
           shared_address(&pipeline.tokens[slot][slice / LINE_SLICES][row][piece ^ row]);
 #pragma unroll
-      for (int group = 0; group < N / 8; group++)
+      for (int group = 0; group < N / 8; group++) {
+        // These exits also keep ptxas from interleaving all the groups, which would spill.
+        if (group % 2 && 8 * group >= rows) break;
         weights.multiply(&sums[index][4 * group],
                          load_two_matrices(tokens + group * 8 * LINE_BYTES));
+      }
     }
   }
 };

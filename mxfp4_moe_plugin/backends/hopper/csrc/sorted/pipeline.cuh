@@ -34,13 +34,14 @@ DEVICE int chunks_in_step(int chunks_left) {
 
 using TokenLines = uint4[STEP_LINES][BLOCK_ROWS][LINE_PIECES];  // swizzled for wgmma
 using StepBands = Band<STEP_CHUNKS>[PASS_BANDS];
-using TokenScales = float[FP8 ? BLOCK_ROWS : 4];  // come with the last step of stage 1
+using TokenScales = float[FP8 ? BLOCK_ROWS : 4];  // land with a stage-1 item's first step
 using Staging = uint4[CONSUMER_WARPS / 4][BLOCK_ROWS][decltype(Scratch::partial)::PIECES];
 
 constexpr int SHARED_LIMIT = 227 * 1024, BOOKKEEPING_BYTES = 512;
-constexpr int DEPTH = (SHARED_LIMIT - BOOKKEEPING_BYTES - sizeof(Staging)) /
-                      (sizeof(TokenLines) + sizeof(StepBands) + sizeof(TokenScales));
 constexpr int ITEM_DEPTH = 4;
+constexpr int DEPTH =
+    (SHARED_LIMIT - BOOKKEEPING_BYTES - sizeof(Staging) - ITEM_DEPTH * sizeof(TokenScales)) /
+    (sizeof(TokenLines) + sizeof(StepBands));
 static_assert(DEPTH >= 2, "the plan's steps are too large for shared memory");
 
 // A role's place in a ring of slots.
@@ -69,7 +70,7 @@ struct Pipeline {
   TokenLines tokens[DEPTH];
   Staging staging;
   StepBands weights[DEPTH];
-  TokenScales token_scales[DEPTH];
+  TokenScales token_scales[ITEM_DEPTH];
   Ring<DEPTH> steps;
   Ring<ITEM_DEPTH> item_ring;
   Barrier item_wanted;
@@ -81,6 +82,7 @@ struct Pipeline {
     item_wanted.init(1);
     fence_async_proxy();
   }
+  DEVICE int slot_of(const Item& item) const { return &item - items; }
 };
 static_assert(sizeof(Pipeline) <= SHARED_LIMIT);
 

@@ -51,6 +51,8 @@ struct TokenSource {
       row_stride = scratch.intermediate.PIECES, line_stride = LINE_PIECES * call.pairs();
       start = scratch.intermediate.at(call.pairs(), row, piece) - row * row_stride;
     }
+    pin(start);  // or ptxas keeps the halves of each row's pointer apart, and joins them for each
+                 // copy
   }
 };
 
@@ -71,47 +73,43 @@ DEVICE void gather_tokens(const Call& call, const Scratch& scratch, Pipeline& pi
     return is_x ? scratch.token_of_row[sorted_row] : sorted_row;
   };
 
+  if (FP8 && is_x) {
+    float* scales = pipeline.token_scales[pipeline.slot_of(item)];
+#pragma unroll
+    for (int first = 0; first < BLOCK_ROWS; first += GATHERERS)
+      if (const int index = first + thread; index < rows)
+        copy_word(&scales[index], &scratch.x8.scales[source_row(index)]);
+  }
+
   // A copy holds its address registers until it leaves a queue that the consumers keep busy.
   // Working addresses out in the loop would reuse those registers and wait for each copy in turn.
   const uint4* from[OWN_ROWS];
 #pragma unroll
   for (int i = 0; i < OWN_ROWS; i++)
     from[i] = source.start + source_row(8 * i + row) * source.row_stride;
-  int scaled_tokens[ceil_div(BLOCK_ROWS, GATHERERS)];
-#pragma unroll
-  for (int i = 0; FP8 && i * GATHERERS < BLOCK_ROWS; i++)
-    scaled_tokens[i] = source_row(i * GATHERERS + thread);
   if (!is_x)
     wait_for_progress(scratch.blocks[item.block],
                       rows * (GATE_UP_PARTS + (FP8 ? CONSUMER_WARPS : 0)));
 
   const int lines = ceil_div(source.width, STEP_LINES * LINE_PIECES) * STEP_LINES;
-  for (int bands = uniform(item.end_band - item.first_band); bands > 0; bands -= PASS_BANDS) {
+  const int passes = ceil_div(uniform(item.end_band - item.first_band), PASS_BANDS);
 #pragma unroll 1
-    for (int line = 0; line < lines; line++) {
-      const int line_in_step = line % STEP_LINES;
-      const uint32_t to = shared_address(&pipeline.tokens[at.slot][line_in_step][row][piece ^ row]);
-      const bool exists = WHOLE_STEPS || line * LINE_PIECES + piece < source.width;
-      const bool is_last = line == lines - 1;
-      if (line_in_step == 0) pipeline.steps.wait_empty(at);
+  for (int line = 0, left = passes * lines; left > 0; left--) {
+    const int line_in_step = line % STEP_LINES;
+    const uint32_t to = shared_address(&pipeline.tokens[at.slot][line_in_step][row][piece ^ row]);
+    const bool exists = WHOLE_STEPS || line * LINE_PIECES + piece < source.width;
+    if (line_in_step == 0) pipeline.steps.wait_empty(at);
 #pragma unroll
-      for (int i = 0; i < OWN_ROWS; i++)
-        if (i < own_rows) copy_piece(to + 8 * i * LINE_BYTES, from[i], exists);
-      if (FP8 && is_x && is_last) {
-#pragma unroll
-        for (int i = 0; i * GATHERERS < BLOCK_ROWS; i++)
-          if (i * GATHERERS + thread < rows)
-            copy_word(&pipeline.token_scales[at.slot][i * GATHERERS + thread],
-                      &scratch.x8.scales[scaled_tokens[i]]);
-      }
-      if (line_in_step == STEP_LINES - 1) {
-        pipeline.steps.full[at.slot].arrive_after_copies();
-        at.advance();
-      }
-
-      const int step = (is_last ? -line : 1) * source.line_stride;
-#pragma unroll
-      for (const uint4*& pointer : from) pointer += step, pin(pointer);
+    for (int i = 0; i < OWN_ROWS; i++)
+      if (i < own_rows) copy_piece(to + 8 * i * LINE_BYTES, from[i], exists);
+    if (line_in_step == STEP_LINES - 1) {
+      pipeline.steps.full[at.slot].arrive_after_copies();
+      at.advance();
     }
+
+    const int onward = line == lines - 1 ? -line : 1;
+    line += onward;
+#pragma unroll
+    for (const uint4*& pointer : from) pointer += onward * source.line_stride, pin(pointer);
   }
 }

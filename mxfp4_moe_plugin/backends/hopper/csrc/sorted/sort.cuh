@@ -4,6 +4,7 @@
 #include "sorted/quantize.cuh"
 
 constexpr int SORT_THREADS = EXPERTS > 512 ? 1024 : 512;  // at least one for each expert
+
 constexpr int SORT_CLUSTER = 8;  // or 1, as sorted.py launches it
 
 // Last expert first: a fused shared expert is the last and the longest job, and should start early.
