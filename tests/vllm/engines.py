@@ -40,7 +40,9 @@ def engine(folder, environment=(), **options):
         finally:
             if llm and llm.llm_engine.vllm_config.parallel_config.world_size > 1:
                 llm.llm_engine.engine_core.shutdown()  # ends the ranks' processes
-            cleanup_dist_env_and_memory()
+            # vLLM calls it, and torch 2.11 lacks it.
+            with mock.patch("torch.accelerator.empty_host_cache", create=True):
+                cleanup_dist_env_and_memory()
             envs.disable_envs_cache()
 
 

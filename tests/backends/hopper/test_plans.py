@@ -28,8 +28,8 @@ def test_default_plans_compile_with_overlapping_wgmmas(precision):
     for report in compiler_reports(layer, Defaults(layer).all()):
         assert "sm_90a" in report
         assert not re.search("warning|Performance Loss|setmaxnreg", report), report
-        # A few words spill around the largest plan's epilogue. Sums that spill take thousands.
-        assert max(map(int, re.findall(r"(\d+) bytes stack frame", report))) <= 256, report
+        # A few dozen spilled words, in a loop, cost FP8 a fifth of its speed.
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", report))) <= 16, report
 
 
 @pytest.mark.parametrize(

@@ -251,7 +251,7 @@ DEVICE uint64_t swizzled_descriptor(const void* rows) {
 
 // Keeps the compiler from moving the register's reads and writes across a wgmma fence or wait.
 DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
-DEVICE void pin(const uint4*& value) { asm volatile("" : "+l"(value)); }
+DEVICE void pin(const uint8_t*& value) { asm volatile("" : "+l"(value)); }
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 template <class T, int SIZE>

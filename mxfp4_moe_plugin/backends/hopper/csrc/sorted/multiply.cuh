@@ -38,14 +38,7 @@ class Multiplier {
 
   // Multiplies the step that was read. Each batch is decoded while the one before it runs.
   DEVICE void start(int slot, int chunks) {
-#pragma unroll
-    for (int i = 0; i < WARP_TILES; i++) {
-      if (__builtin_expect(!has_rare_scales(i), 1)) continue;
-      multiply_any_scales(i, slot, chunks);
-      // The warp must still join its warpgroup's wgmmas, so it brings zeros.
-#pragma unroll
-      for (auto& chunk : encoded) chunk[i] = {};
-    }
+    if (__builtin_expect(has_rare_scales(0, WARP_TILES), 0)) take_rare_tiles(slot, chunks);
     acquire_for_async_proxy();  // the tokens came by cp.async
     const uint64_t tokens = swizzled_descriptor(pipeline.tokens[slot]);
     pin(sums);
@@ -96,11 +89,25 @@ class Multiplier {
   }
 
  private:
-  DEVICE bool has_rare_scales(int index) const {
+  DEVICE bool has_rare_scales(int first, int end) const {
     uint32_t flags = 0;
 #pragma unroll
-    for (const auto& chunk : encoded) flags |= Format::rare_flags(chunk[index].scales);
+    for (const auto& chunk : encoded)
+#pragma unroll
+      for (int i = first; i < end; i++) flags |= Format::rare_flags(chunk[i].scales);
     return __any_sync(ALL_LANES, flags & RARE_BITS);
+  }
+
+  // Tile by tile, so that the bits do not depend on WARP_TILES.
+  DEVICE void take_rare_tiles(int slot, int chunks) {
+#pragma unroll
+    for (int i = 0; i < WARP_TILES; i++) {
+      if (!has_rare_scales(i, i + 1)) continue;
+      multiply_any_scales(i, slot, chunks);
+      // The warp must still join its warpgroup's wgmmas, so it brings zeros.
+#pragma unroll
+      for (auto& chunk : encoded) chunk[i] = {};
+    }
   }
 
   // mma.sync needs only this warp, and lays its sums out as wgmma does.

@@ -33,31 +33,33 @@ DEVICE void load_weights(const Matrix* experts, Pipeline& pipeline, const Item i
   }
 }
 
-// Where one gatherer finds its piece of each line of each row. Sizes are in pieces.
+// Where one gatherer finds its piece of each line of each row.
 struct TokenSource {
-  const uint4* start;
-  int width, row_stride, line_stride;
+  const uint8_t* start;
+  int pieces;                 // in a row
+  int row_bytes, line_bytes;  // from one to the next
 
   DEVICE TokenSource(const Call& call, const Scratch& scratch, bool is_x, int row, int piece) {
-    width = (is_x ? HIDDEN_PIECES : INTERMEDIATE_PIECES) / LINE_CHUNKS;
-    row_stride = width, line_stride = LINE_PIECES;
+    pieces = (is_x ? HIDDEN_PIECES : INTERMEDIATE_PIECES) / LINE_CHUNKS;
+    row_bytes = pieces * PIECE_BYTES, line_bytes = LINE_BYTES;
+    const uint4* first;
     if (FP8) {
-      start =
+      first =
           reinterpret_cast<uint4*>(is_x ? scratch.x8.values : scratch.intermediate8.values) + piece;
     } else if (is_x) {
-      start = call.x + piece;
+      first = call.x + piece;
     } else {
       // `row` stands for all of this thread's rows, which share a swizzle.
-      row_stride = scratch.intermediate.PIECES, line_stride = LINE_PIECES * call.pairs();
-      start = scratch.intermediate.at(call.pairs(), row, piece) - row * row_stride;
+      constexpr int PIECES = decltype(scratch.intermediate)::PIECES;
+      row_bytes = PIECES * PIECE_BYTES, line_bytes = LINE_BYTES * call.pairs();
+      first = scratch.intermediate.at(call.pairs(), row, piece) - row * PIECES;
     }
-    pin(start);  // or ptxas keeps the halves of each row's pointer apart, and joins them for each
-                 // copy
+    start = reinterpret_cast<const uint8_t*>(first);
   }
 };
 
-// Eight threads copy one row's line, and take every eighth row. Rows past the item's last keep
-// stale bytes, which reach only results that nobody stores. Columns past the width become zero.
+// Eight threads copy one row's line, and take every eighth row. Rows past the item's last are
+// stale or repeat it, and reach only results that nobody stores. Columns past the width are zero.
 DEVICE void gather_tokens(const Call& call, const Scratch& scratch, Pipeline& pipeline,
                           const Item& item, Cursor<DEPTH>& at) {
   constexpr int OWN_ROWS = BLOCK_ROWS / 8;
@@ -81,35 +83,38 @@ DEVICE void gather_tokens(const Call& call, const Scratch& scratch, Pipeline& pi
         copy_word(&scales[index], &scratch.x8.scales[source_row(index)]);
   }
 
-  // A copy holds its address registers until it leaves a queue that the consumers keep busy.
-  // Working addresses out in the loop would reuse those registers and wait for each copy in turn.
-  const uint4* from[OWN_ROWS];
+  // Each instruction in the loop below delays the tensor cores, and a 64-bit product most of all.
+  // So a row's address is one sum, and in a large block several copies share one test.
+  constexpr int COPIES_PER_TEST = OWN_ROWS > 12 ? 4 : 1;
+  uint32_t offsets[OWN_ROWS];
 #pragma unroll
-  for (int i = 0; i < OWN_ROWS; i++)
-    from[i] = source.start + source_row(8 * i + row) * source.row_stride;
+  for (int i = 0; i < OWN_ROWS; i++) offsets[i] = source_row(8 * i + row) * source.row_bytes;
+  pin(offsets);
   if (!is_x)
     wait_for_progress(scratch.blocks[item.block],
                       rows * (GATE_UP_PARTS + (FP8 ? CONSUMER_WARPS : 0)));
 
-  const int lines = ceil_div(source.width, STEP_LINES * LINE_PIECES) * STEP_LINES;
+  const int lines = ceil_div(source.pieces, STEP_LINES * LINE_PIECES) * STEP_LINES;
   const int passes = ceil_div(uniform(item.end_band - item.first_band), PASS_BANDS);
+  const uint8_t* from = source.start;
 #pragma unroll 1
   for (int line = 0, left = passes * lines; left > 0; left--) {
     const int line_in_step = line % STEP_LINES;
     const uint32_t to = shared_address(&pipeline.tokens[at.slot][line_in_step][row][piece ^ row]);
-    const bool exists = WHOLE_STEPS || line * LINE_PIECES + piece < source.width;
+    const bool exists = WHOLE_STEPS || line * LINE_PIECES + piece < source.pieces;
     if (line_in_step == 0) pipeline.steps.wait_empty(at);
 #pragma unroll
     for (int i = 0; i < OWN_ROWS; i++)
-      if (i < own_rows) copy_piece(to + 8 * i * LINE_BYTES, from[i], exists);
+      if (i - i % COPIES_PER_TEST < own_rows)
+        copy_piece(to + 8 * i * LINE_BYTES, from + offsets[i], exists);
     if (line_in_step == STEP_LINES - 1) {
       pipeline.steps.full[at.slot].arrive_after_copies();
       at.advance();
     }
 
-    const int onward = line == lines - 1 ? -line : 1;
-    line += onward;
-#pragma unroll
-    for (const uint4*& pointer : from) pointer += onward * source.line_stride, pin(pointer);
+    const bool is_last = ++line == lines;
+    if (is_last) line = 0;
+    from = is_last ? source.start : from + source.line_bytes;
+    pin(from);
   }
 }
