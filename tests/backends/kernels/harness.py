@@ -116,7 +116,11 @@ def plans_to_test(backend, few):
         # Between them, these two take both sides of every branch in the kernels.
         both_sides = [plans[0], replace(plans[-2], block_k=256, stages=2, combine="atomic")]
         return [*both_sides, *plans[1:]] if ON_GPU and not few else both_sides
-    return plans[:-2] if few else plans
+    if few:
+        return plans[:-2]
+    if backend.layer.batch_invariant:
+        return plans
+    return [*plans, replace(plans[-3], block_rows=32, step_lines=2)]  # tuned plans use it too
 
 
 def is_repeatable(plan):

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from mxfp4_moe_plugin import Experts
-from mxfp4_moe_plugin.backends.hopper.sorted import MAX_SCRATCH_BYTES
+from mxfp4_moe_plugin.backends.hopper.sorted import MAX_SCRATCH_BYTES, SortedPlan
 from mxfp4_moe_plugin.layer import Shape, Weights
 from mxfp4_moe_plugin.layouts import aiter
 from tests.backends.kernels.harness import (
     DEVICE,
     ON_GPU,
     Bench,
+    Kernels,
     assert_rows_match,
     exact,
     random_batch,
@@ -48,6 +49,22 @@ def test_every_count_of_rows(kernels):
     ids = torch.arange(200, device=DEVICE).repeat_interleave(torch.arange(1, 201, device=DEVICE))
     ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].view(-1, 4)
     Bench(shape, kernels).check(random_batch(shape, *ids.shape)._replace(topk_ids=ids))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_hopper_blocks_of_other_sizes(precision):
+    shape = Shape(7, 416, 640)
+    bench = Bench(shape, Kernels("hopper", precision))
+    bench.plans = [
+        SortedPlan(
+            precision=precision, block_rows=rows, warp_tiles=tiles, step_lines=2, down_bands=2
+        )
+        for rows, tiles in ((80, 1), (104, 2))
+    ]
+    bench.backend.prepare(bench.plans)
+    for tokens in (9, 230, 600):
+        bench.check(random_batch(shape, tokens, 3))
 
 
 @pytest.mark.on_gpu
