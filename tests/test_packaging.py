@@ -42,7 +42,7 @@ def test_it_holds_the_package_its_cuda_sources_and_its_plans(site):
     files = package_files(site)
     plans = {f"plans/builtin/{path.relative_to(PLANS)}" for path in PLANS.rglob("*.json")}
     assert files == package_files(ROOT) | plans
-    assert {"py.typed", "plans/builtin/h100.json"} <= files
+    assert {"py.typed", "plans/builtin/h100.json", "plans/builtin/h200.json"} <= files
     assert any(name.startswith("backends/hopper/csrc/") for name in files)
     assert [path.name for path in site.iterdir() if not path.suffix] == ["mxfp4_moe_plugin"]
 
