@@ -43,6 +43,13 @@ def resolve_precision(name: str) -> str:
     return "bf16" if name == "auto" else name
 
 
+def builtin_plan_folder() -> Path:
+    """Of the plans that ship in the wheel; in a checkout, configs/plans."""
+    package = Path(__file__).parent
+    in_wheel = package / "plans/builtin"
+    return in_wheel if in_wheel.is_dir() else package.parent / "configs/plans"
+
+
 def cpu_trial_requested() -> bool:
     return _choice("MXFP4_MOE_CPU_TRIAL", ("0", "1")) == "1"
 

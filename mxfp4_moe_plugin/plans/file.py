@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mxfp4_moe_plugin.layer import PRECISIONS
+from mxfp4_moe_plugin.settings import builtin_plan_folder
 
 VERSION = 1
 
@@ -119,10 +120,7 @@ def update(path: Path, entries: Sequence[Entry], backends: Collection[str]) -> N
 
 
 def builtin_files() -> list[Path]:
-    """The plan files that ship in the wheel; in a checkout, those of configs/plans."""
-    here = Path(__file__).parent
-    folder = here / "builtin" if (here / "builtin").is_dir() else here.parents[1] / "configs/plans"
-    return sorted(folder.glob("*.json"))
+    return sorted(builtin_plan_folder().glob("*.json"))
 
 
 def _read_existing(path: Path) -> tuple[dict[str, Any], list[Entry]]:

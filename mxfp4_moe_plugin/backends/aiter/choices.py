@@ -5,7 +5,6 @@ import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import MISSING, fields
-from pathlib import Path
 from typing import Any
 
 from mxfp4_moe_plugin.backends.aiter.a4w4 import A4w4Plan
@@ -14,6 +13,7 @@ from mxfp4_moe_plugin.backends.aiter.fused_moe import FusedMoePlan
 from mxfp4_moe_plugin.backends.aiter.plan import AiterPlan
 from mxfp4_moe_plugin.layer import Layer
 from mxfp4_moe_plugin.layouts.shuffled import padded_shape
+from mxfp4_moe_plugin.settings import builtin_plan_folder
 
 FUSED_MOE = FusedMoePlan(precision="mxfp4")
 _PLAN_TYPES: dict[str, type[AiterPlan]] = {
@@ -73,10 +73,7 @@ def candidates(layer: Layer, tokens: int, top_k: int) -> Iterator[AiterPlan]:
 @functools.cache
 def contest_plans() -> list[AiterPlan]:
     """They ship beside the built-in plan files, in a folder that lookup does not read."""
-    package = Path(__file__).parents[2]
-    in_wheel = package / "plans/builtin"
-    folder = in_wheel if in_wheel.is_dir() else package.parent / "configs/plans"
-    entries = json.loads((folder / "candidates/mi355x.json").read_bytes())["entries"]
+    entries = json.loads((builtin_plan_folder() / "candidates/mi355x.json").read_bytes())["entries"]
     return list(dict.fromkeys(make_plan(entry["precision"], entry["plan"]) for entry in entries))
 
 
