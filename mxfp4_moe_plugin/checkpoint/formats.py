@@ -167,6 +167,11 @@ def _fp8_or_native(scheme: Scheme, model: Mapping[str, Any]) -> Format:
     if is_v4:
         stored = model.get("expert_dtype") or stored or "fp4"
     if stored in (None, "fp8"):
+        if (declared := config.get("routed_experts_quant_method")) not in (None, "fp8"):
+            raise ValueError(
+                f"{METHOD} does not read experts that routed_experts_quant_method declares "
+                f"{declared!r}, as in Ling 3.0. Serve this model without --quantization {METHOD}."
+            )
         return Format("fp8", fp8, scheme, fp8)
     if stored not in ("fp4", "mxfp4"):
         raise unreadable_error(str(stored).upper())

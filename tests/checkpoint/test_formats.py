@@ -62,6 +62,10 @@ def test_released_models_that_are_refused(config, message):
     [
         (exports.compressed_config(exports.MXFP4_SPEC | {"group_size": 16}), "read NVFP4"),
         (exports.FP8_BLOCK_CONFIG | {"moe_quant_algo": "nvfp4"}, "read NVFP4"),
+        (
+            exports.FP8_BLOCK_CONFIG | {"routed_experts_quant_method": "mxfp4"},
+            "'mxfp4', as in Ling",
+        ),
         (quark_with(group_size=16), "read NVFP4"),
         (quark_with(scale_format="float32"), "read FP4 with float32 scales"),
         (quark_with(dtype="int4"), "read INT4"),
