@@ -1,6 +1,7 @@
 """The `mxfp4-moe` command. Commands import torch only once they run, so `--help` is quick."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -23,6 +24,23 @@ app.command()(convert)
 app.command()(tune)
 app.add_typer(bench, name="bench")
 app.command()(doctor)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from mxfp4_moe_plugin.versions import installed_version
+
+        print("mxfp4-moe-plugin", installed_version("mxfp4-moe-plugin") or "is not installed")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,8 +1,11 @@
 import resource
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
+
+from tests.cli.running import run
 
 HEAVY = {"torch", "numpy", "safetensors", "huggingface_hub", "matplotlib", "vllm", "sglang"}
 
@@ -29,3 +32,8 @@ def test_help_lists_every_command_in_under_half_a_second():
     commands = [line.split()[0] for line in listing.splitlines()]
     assert sorted(commands) == ["bench", "convert", "demo", "doctor", "tune"]
     assert after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime < 0.5
+
+
+def test_version(capsys):
+    assert run("--version") == 0
+    assert capsys.readouterr().out == f"mxfp4-moe-plugin {metadata.version('mxfp4-moe-plugin')}\n"
