@@ -1,4 +1,4 @@
-"""Three minutes of mixed traffic on the built-in slice. It takes about 40 GiB of the GPU."""
+"""Three minutes of mixed traffic on the built-in slice. Run it alone: it takes 40 GiB of GPU."""
 
 from dataclasses import replace
 
