@@ -4,7 +4,6 @@ import os
 import platform
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from importlib import metadata
 from itertools import groupby
 from statistics import geometric_mean
 from typing import Any
@@ -18,6 +17,7 @@ from rich.text import Text
 from mxfp4_moe_plugin.tuning.benchmark import Result
 from mxfp4_moe_plugin.tuning.contenders import OURS
 from mxfp4_moe_plugin.tuning.gpu import Gpu
+from mxfp4_moe_plugin.versions import installed_version
 
 _PACKAGES = ("mxfp4-moe-plugin", "torch", "triton", "vllm", "humming-kernels")
 _LEGEND = (
@@ -142,9 +142,4 @@ def _by_workload(results: Sequence[Result]) -> list[list[Result]]:
 
 def _versions() -> dict[str, str | None]:
     versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
-    for package in _PACKAGES:
-        try:
-            versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            versions[package] = None
-    return versions
+    return versions | {package: installed_version(package) for package in _PACKAGES}
