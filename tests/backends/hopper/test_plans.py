@@ -30,6 +30,8 @@ def test_default_plans_compile_with_overlapping_wgmmas(precision):
         assert not re.search("warning|Performance Loss|setmaxnreg", report), report
         # A few dozen spilled words, in a loop, cost FP8 a fifth of its speed.
         assert max(map(int, re.findall(r"(\d+) bytes spill stores", report))) <= 16, report
+        # Sums that are indexed at run time take thousands of bytes, and do not count as spills.
+        assert max(map(int, re.findall(r"(\d+) bytes stack frame", report))) <= 256, report
 
 
 @pytest.mark.parametrize(
