@@ -1,7 +1,5 @@
 """The chart, through `helm lint`, `helm template` and Kubernetes' own schemas."""
 
-import json
-
 import pytest
 from kubernetes_validate import validate
 
@@ -141,8 +139,8 @@ def test_the_group_does_not_take_the_name_of_the_service():
         ({"args": "--enforce-eager"}, "want array"),
         ({"nodes": 2}, "set volumes.cache.accessMode to ReadWriteMany"),
         ({"replicas": 2}, "set volumes.cache.accessMode to ReadWriteMany"),
-        ({"serveConfig": "deepseek-r1-8xh100"}, "serveConfig"),
-        ({"serveConfig": "/models/deepseek-v3-8xh100.yaml"}, "serveConfig"),
+        ({"serveConfig": "deepseek-r1-8xh100"}, "choose one of deepseek-v3-4xh200"),
+        ({"serveConfig": "/models/deepseek-v3-8xh100.yaml"}, "is not in the image"),
         ({"serveConfig": "deepseek-v3-4xh200"}, "is not for 8 nvidia GPUs"),
         ({"serveConfig": "deepseek-v3-8xmi355x"}, "is not for 8 nvidia GPUs"),
         ({"serveConfig": "deepseek-v3-8xh100", "engine": "sglang"}, "a file for vLLM"),
@@ -153,7 +151,12 @@ def test_bad_values_are_refused(values, message):
         chart(**values)
 
 
-def test_the_schema_lists_the_serve_files():
-    schema = json.loads((CHART / "values.schema.json").read_text())
+def test_the_chart_lists_the_serve_files():
     names = {path.stem for path in CHART.parents[2].glob("configs/serve/*.yaml")}
-    assert set(schema["properties"]["serveConfig"]["enum"]) == {"", *names}
+    assert set((CHART / "serve-files.txt").read_text().split()) == names
+
+
+@pytest.mark.parametrize("form", ["{}", "{}.yaml", "configs/serve/{}.yaml"])
+def test_a_serve_file_is_named_with_or_without_its_folder_and_suffix(form):
+    (pod,) = pods(chart(serveConfig=form.format("deepseek-v3-8xh100")))
+    assert "configs/serve/deepseek-v3-8xh100.yaml" in container(pod)["args"]
