@@ -149,6 +149,12 @@ DEVICE void copy_piece(uint32_t to, const void* from, bool exists) {
                : "memory");
 }
 
+DEVICE void copy_piece(uint32_t to, const void* from, bool exists, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(exists ? PIECE_BYTES : 0), "l"(policy)
+               : "memory");
+}
+
 DEVICE void copy_word(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
                : "memory");
@@ -156,7 +162,7 @@ DEVICE void copy_word(void* to, const void* from) {
 
 DEVICE void wait_for_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Weights are read once, and should not push activations out of L2.
+// For what is read once, and should not push activations out of L2.
 DEVICE uint64_t evict_first_policy() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));

@@ -4,8 +4,25 @@
 
 constexpr int COMBINE_THREADS = 128;  // a piece each
 
-extern "C" __global__ void __launch_bounds__(COMBINE_THREADS) combine(Call call, Scratch scratch) {
+// Nobody reads these lines again, so spare memory their write-back. Eight lanes share a line.
+DEVICE void discard_partial(const Call& call, const Scratch& scratch, int own_row, int piece) {
+  constexpr int FEWEST_PAIRS = (4 << 20) / (HIDDEN * 2);  // under 4 MiB it costs more than it saves
+  if (call.pairs() < FEWEST_PAIRS) return;
+  __syncwarp();
+  const int first_piece = piece & -LINE_PIECES;
+  for (int first = 0; first < call.top_k; first += LINE_PIECES) {
+    const int row = __shfl_sync(ALL_LANES, own_row, first + piece % LINE_PIECES);
+    if (row >= 0 && first_piece < HIDDEN_PIECES)
+      discard_line(scratch.partial.at(call.pairs(), row, first_piece + row % LINE_PIECES));
+  }
+}
+
+// With 32 registers a thread, a thread block fits beside `both_stages` of a small plan and starts
+// early. Those cannot hold all the slots at once, so the pieces land in shared memory.
+extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 16)
+    combine(Call call, Scratch scratch) {
   constexpr int IN_FLIGHT = 9;  // eight routed experts and a shared one
+  __shared__ uint4 landed[IN_FLIGHT][COMBINE_THREADS];
   const int token = blockIdx.x, piece = blockIdx.y * COMBINE_THREADS + threadIdx.x;
 
   // Lane i holds slot i. The sort has finished, since the previous kernel waited for it.
@@ -17,32 +34,26 @@ extern "C" __global__ void __launch_bounds__(COMBINE_THREADS) combine(Call call,
 
   float sums[PIECE_COLUMNS] = {};
   for (int first = 0; first < call.top_k; first += IN_FLIGHT) {
-    uint4 pieces[IN_FLIGHT] = {};
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++) {
       const int row = __shfl_sync(ALL_LANES, own_row, first + i);
-      if (first + i < call.top_k && row >= 0 && piece < HIDDEN_PIECES)
-        pieces[i] = __ldcs(scratch.partial.at(call.pairs(), row, piece));
+      copy_piece(shared_address(&landed[i][threadIdx.x]),
+                 scratch.partial.at(call.pairs(), max(row, 0), piece),
+                 first + i < call.top_k && row >= 0 && piece < HIDDEN_PIECES, evict_first_policy());
     }
+    wait_for_pieces();
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++) {
+      const uint4 words = landed[i][threadIdx.x];
       const float weight = __shfl_sync(ALL_LANES, own_weight, first + i);
 #pragma unroll
       for (int word = 0; word < 4; word++) {
-        const float2 values = unpack_bf16(word_of(pieces[i], word));
+        const float2 values = unpack_bf16(word_of(words, word));
         sums[2 * word] += weight * values.x;
         sums[2 * word + 1] += weight * values.y;
       }
     }
   }
   if (piece < HIDDEN_PIECES) call.store_output(token, piece * PIECE_COLUMNS, sums);
-
-  // Nobody reads these lines again, so spare memory their write-back. Eight lanes share a line.
-  __syncwarp();
-  const int first_piece = piece & -LINE_PIECES;
-  for (int first = 0; first < call.top_k; first += LINE_PIECES) {
-    const int row = __shfl_sync(ALL_LANES, own_row, first + piece % LINE_PIECES);
-    if (row >= 0 && first_piece < HIDDEN_PIECES)
-      discard_line(scratch.partial.at(call.pairs(), row, first_piece + row % LINE_PIECES));
-  }
+  discard_partial(call, scratch, own_row, piece);
 }

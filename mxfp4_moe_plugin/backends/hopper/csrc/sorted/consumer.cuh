@@ -144,9 +144,9 @@ class Consumer {
         matrices[i] = result(i / TILE_PIECES, group, i % TILE_PIECES);
       store_matrices_transposed(to + group * 8 * PIECES * PIECE_BYTES, matrices);
     }
-    fence_async_proxy();
     sync_warpgroup(warpgroup);
     if (leads_warpgroup()) {
+      fence_async_proxy();  // also covers the others' stores, which the barrier put before it
       const int slab = band * BAND_WARPGROUPS + warpgroup % BAND_WARPGROUPS;
       bulk_store(slabs.base + (slab * call.pairs() + item.first_row) * PIECES, staging,
                  item.rows * PIECES * PIECE_BYTES);

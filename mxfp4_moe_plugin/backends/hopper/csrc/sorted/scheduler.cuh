@@ -21,7 +21,9 @@ class Tickets {
   DEVICE Tickets(const Block* blocks, int block_count) : blocks(blocks), block_count(block_count) {
     const int items = block_count * GATE_UP_ITEMS, wave = gridDim.x;
     const int last_wave = items < wave ? items : items - wave;
-    parts = 4 * last_wave <= wave ? 4 : 2;
+    // Halving a block's rows decodes its weights twice, which pays only if nothing else can run.
+    const bool quarters_pay = BAND_WARPGROUPS == 2 || items < wave;
+    parts = quarters_pay && 4 * last_wave <= wave ? 4 : 2;
     const int cut_items = 2 * last_wave <= wave ? last_wave : 0;
     whole_items = items - cut_items, part_tickets = cut_items * parts;
   }
