@@ -1,5 +1,8 @@
 """The chart, through `helm lint`, `helm template` and Kubernetes' own schemas."""
 
+import json
+import re
+
 import pytest
 from kubernetes_validate import validate
 
@@ -139,8 +142,8 @@ def test_the_group_does_not_take_the_name_of_the_service():
         ({"args": "--enforce-eager"}, "want array"),
         ({"nodes": 2}, "set volumes.cache.accessMode to ReadWriteMany"),
         ({"replicas": 2}, "set volumes.cache.accessMode to ReadWriteMany"),
-        ({"serveConfig": "deepseek-r1-8xh100"}, "choose one of deepseek-v3-4xh200"),
-        ({"serveConfig": "/models/deepseek-v3-8xh100.yaml"}, "is not in the image"),
+        ({"serveConfig": "deepseek-r1-8xh100"}, "serveConfig"),
+        ({"serveConfig": "/models/deepseek-v3-8xh100.yaml"}, "serveConfig"),
         ({"serveConfig": "deepseek-v3-4xh200"}, "is not for 8 nvidia GPUs"),
         ({"serveConfig": "deepseek-v3-8xmi355x"}, "is not for 8 nvidia GPUs"),
         ({"serveConfig": "deepseek-v3-8xh100", "engine": "sglang"}, "a file for vLLM"),
@@ -151,9 +154,11 @@ def test_bad_values_are_refused(values, message):
         chart(**values)
 
 
-def test_the_chart_lists_the_serve_files():
+def test_the_schema_lists_the_serve_files():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    (listed,) = re.findall(r"\(([^()]*\|[^()]*)\)", schema["properties"]["serveConfig"]["pattern"])
     names = {path.stem for path in CHART.parents[2].glob("configs/serve/*.yaml")}
-    assert set((CHART / "serve-files.txt").read_text().split()) == names
+    assert set(listed.replace("[.]", ".").split("|")) == names
 
 
 @pytest.mark.parametrize("form", ["{}", "{}.yaml", "configs/serve/{}.yaml"])

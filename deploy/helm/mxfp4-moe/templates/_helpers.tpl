@@ -16,29 +16,23 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 
 {{/* The path of the serve file in the image, once it is known to suit the other values. */}}
 {{- define "mxfp4-moe.serveConfig" -}}
-{{- $known := .Files.Lines "serve-files.txt" | compact -}}
-{{- with .Values -}}
-{{- $name := .serveConfig | trimPrefix "configs/serve/" | trimSuffix ".yaml" -}}
+{{- $name := .serveConfig | base | trimSuffix ".yaml" -}}
 {{- $gpus := mul .gpu.count .nodes -}}
 {{- $family := ternary "mi" "h" (eq .gpu.vendor "amd") -}}
 {{- if ne .engine "vllm" -}}
   {{- fail "serveConfig names a file for vLLM; give SGLang's flags in args" -}}
 {{- end -}}
-{{- if not (has $name $known) -}}
-  {{- fail (printf "serveConfig %s is not in the image; choose one of %s" .serveConfig (join ", " $known)) -}}
-{{- end -}}
 {{- if not (contains (printf "-%dx%s" $gpus $family) $name) -}}
   {{- fail (printf "serveConfig %s is not for %d %s GPUs; choose another file of configs/serve, or set gpu.vendor, gpu.count and nodes to match" $name $gpus .gpu.vendor) -}}
 {{- end -}}
 configs/serve/{{ $name }}.yaml
-{{- end -}}
 {{- end }}
 
 {{/* The entry point's arguments. LeaderWorkerSet sets the LWS_ variables in each pod. */}}
 {{- define "mxfp4-moe.args" -}}
 {{- $args := list .Values.engine (required "set model to a hub name or a folder under /models" .Values.model) -}}
 {{- if .Values.serveConfig -}}
-  {{- $args = concat $args (list "--config" (include "mxfp4-moe.serveConfig" .)) -}}
+  {{- $args = concat $args (list "--config" (include "mxfp4-moe.serveConfig" .Values)) -}}
 {{- else -}}
   {{- $args = concat $args (list "--tensor-parallel-size" .Values.gpu.count "--pipeline-parallel-size" .Values.nodes) -}}
 {{- end -}}

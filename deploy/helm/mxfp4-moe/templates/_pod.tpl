@@ -63,9 +63,9 @@ spec:
 {{- end }}
 
 {{- define "mxfp4-moe.server" -}}
-{{ include "mxfp4-moe.pod" (dict "role" "server" "Values" .Values "Release" .Release "Chart" .Chart "Files" .Files) }}
+{{ include "mxfp4-moe.pod" (dict "role" "server" "Values" .Values "Release" .Release "Chart" .Chart) }}
 {{- end }}
 
 {{- define "mxfp4-moe.worker" -}}
-{{ include "mxfp4-moe.pod" (dict "role" "worker" "Values" .Values "Release" .Release "Chart" .Chart "Files" .Files) }}
+{{ include "mxfp4-moe.pod" (dict "role" "worker" "Values" .Values "Release" .Release "Chart" .Chart) }}
 {{- end }}
