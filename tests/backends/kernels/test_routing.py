@@ -10,7 +10,8 @@ from tests.backends.kernels.harness import DEVICE, ON_GPU, Bench, random_batch
 
 EXPERTS = 32 if ON_GPU else 3  # the interpreter runs one program at a time
 SHAPE = Shape(EXPERTS, 256 if ON_GPU else 128, 128)
-TOKENS = pytest.mark.parametrize("tokens", [1, 6, 70, 700] if ON_GPU else [6])
+# From 2,048 tokens on, Hopper also discards the partial results.
+TOKENS = pytest.mark.parametrize("tokens", [1, 6, 70, 700, 2100] if ON_GPU else [6])
 
 
 @pytest.fixture(scope="module")

@@ -71,7 +71,7 @@ def test_hopper_blocks_of_other_sizes(precision):
 def test_most_experts_and_slots(kernels):
     shape = Shape(1024, 128, 384)
     bench = Bench(shape, kernels)
-    for tokens in (1, 8, 200):
+    for tokens in (1, 8, 520):
         bench.check(random_batch(shape, tokens, 32))
 
 

@@ -17,8 +17,8 @@ DEVICE void discard_partial(const Call& call, const Scratch& scratch, int own_ro
   }
 }
 
-// With 32 registers a thread, a thread block fits beside `both_stages` of a small plan and starts
-// early. Those cannot hold all the slots at once, so the pieces land in shared memory.
+// The pieces land in shared memory, so that all are in flight and 32 registers a thread will do.
+// Where `both_stages` leaves that much, as in bf16's default small plan, this starts beside it.
 extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 16)
     combine(Call call, Scratch scratch) {
   constexpr int IN_FLIGHT = 9;  // eight routed experts and a shared one
