@@ -3,10 +3,16 @@
 #include "sorted/multiply.cuh"
 #include "sorted/quantize.cuh"
 
-// The Ns that have code. Far below BLOCK_ROWS they go in steps of 16, to shorten compilation.
-constexpr int COARSE_NS = BLOCK_ROWS > 64 ? (BLOCK_ROWS - 48) / 16 : 0;
-constexpr int NS = BLOCK_ROWS / 8 - COARSE_NS;
-DEVICE constexpr int nth_n(int n) { return n <= COARSE_NS ? 16 * n : 8 * (n + COARSE_NS); }
+// The Ns that have code. Each adds a second or two of compilation, so they thin out far below
+// BLOCK_ROWS, where few blocks fall, and most of all in the kernels that compile slowest.
+DEVICE constexpr int next_n(int n) {
+  const int below = BLOCK_ROWS - n;
+  if (FP8 && BLOCK_ROWS > 128 && below >= 96) return n + 32;
+  return n + (BLOCK_ROWS > 64 && below >= 64 ? 16 : 8);
+}
+DEVICE constexpr int nth_n(int index) { return index ? next_n(nth_n(index - 1)) : 0; }
+DEVICE constexpr int ns_above(int n) { return n < BLOCK_ROWS ? 1 + ns_above(next_n(n)) : 0; }
+constexpr int NS = ns_above(0);
 
 class Consumer {
   const Call& call;
@@ -66,7 +72,7 @@ class Consumer {
   DEVICE void run_narrowest(int rows, const Item& item, int band) {
     if constexpr (LOW == HIGH) {
       run_pass<nth_n(LOW)>(item, band);
-    } else if (constexpr int MIDDLE = (LOW + HIGH) / 2; rows <= nth_n(MIDDLE)) {
+    } else if (constexpr int MIDDLE = (LOW + HIGH) / 2, N = nth_n(MIDDLE); rows <= N) {
       run_narrowest<LOW, MIDDLE>(rows, item, band);
     } else {
       run_narrowest<MIDDLE + 1, HIGH>(rows, item, band);
