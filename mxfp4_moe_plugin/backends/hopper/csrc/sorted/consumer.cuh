@@ -7,12 +7,13 @@
 // BLOCK_ROWS, where few blocks fall, and most of all in the kernels that compile slowest.
 DEVICE constexpr int next_n(int n) {
   const int below = BLOCK_ROWS - n;
-  if (FP8 && BLOCK_ROWS > 128 && below >= 96) return n + 32;
+  if (FP8 && BLOCK_ROWS > 128 && below > 96) return n + 32;
   return n + (BLOCK_ROWS > 64 && below >= 64 ? 16 : 8);
 }
 DEVICE constexpr int nth_n(int index) { return index ? next_n(nth_n(index - 1)) : 0; }
 DEVICE constexpr int ns_above(int n) { return n < BLOCK_ROWS ? 1 + ns_above(next_n(n)) : 0; }
 constexpr int NS = ns_above(0);
+static_assert(nth_n(NS) == BLOCK_ROWS);
 
 class Consumer {
   const Call& call;

@@ -1,5 +1,5 @@
 // One consumer warp's arithmetic. Weights are wgmma's A operand, decoded straight into registers;
-// tokens are its N side, so a block of 3 rows costs an N of 8 rather than an M of 64.
+// tokens are its N side, which shrinks with the block, where an M is always 64.
 #pragma once
 #include "sorted/pipeline.cuh"
 #include "wgmma.cuh"  // written by source.py: `wgmma(sums, weights, tokens)` for each N
