@@ -167,6 +167,19 @@ def test_a_users_file_for_another_top_k_warns(caplog, slots, warnings):
     assert caplog.text.count("mine.json has no usable entry") == warnings
 
 
+def test_a_top_k_that_only_calls_reveal_warns_once(caplog):
+    dispatcher = dispatcher_of(LAYER, plan_entry())
+    packed = dispatcher.load(random_weights())
+    for top_k in (3, 2, 2):
+        dispatcher.run(packed, random_batch(top_k=top_k))
+    assert caplog.text.count("mine.json has no usable entry") == 1 and "top-2" in caplog.text
+
+
+def test_the_warning_names_the_experts_of_all_ranks(caplog):
+    dispatcher_of(replace(LAYER, global_experts=16), plan_entry())
+    assert "(16 experts on all ranks)" in caplog.text
+
+
 def test_if_the_stand_ins_fail_too_nothing_is_served(monkeypatch):
     monkeypatch.setattr(LibraryBackend, "wrong", (8, 32))
     monkeypatch.setattr(TiledBackend, "run", lambda self, plan, packed, batch, out: out.zero_())

@@ -77,7 +77,9 @@ class ReferenceBackend(Backend):
 
     @classmethod
     def make_plan(cls, precision: str, choices: dict[str, Any]) -> Plan:
-        return ReferencePlan(precision=precision, **choices)
+        if choices:
+            raise ValueError("a reference plan has no keys")
+        return ReferencePlan(precision=precision)
 
     def default_plans(self) -> Sequence[Plan]:
         return [ReferencePlan(precision=self.layer.precision)]

@@ -64,9 +64,12 @@ def layer(
     settings = Settings.from_env()  # a bad variable is refused here, not in every process
     contenders = choose_contenders(options.precision(precision, settings), options.items(peers))
 
+    from mxfp4_moe_plugin.plans.file import parse
     from mxfp4_moe_plugin.tuning import benchmark, report
     from mxfp4_moe_plugin.tuning.gpu import find_gpu
 
+    if settings.plans_path:  # refuse a malformed file before the peers compile
+        parse(settings.plans_content, settings.plans_path)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
     gpu = find_gpu()
     results = benchmark.run(

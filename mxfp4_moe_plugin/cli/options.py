@@ -42,10 +42,11 @@ def geometries(
     if experts and hidden and intermediate and top_k:
         name = f"e{experts}_h{hidden}_i{intermediate}_k{top_k}" + (f"_ep{ep}" if ep else "")
         return [*named, Geometry(name, experts, hidden, intermediate, top_k, ranks=ep or 1)]
-    if experts or hidden or intermediate or top_k or ep:
-        raise ValueError(
-            "a layer of your own needs all of --experts, --hidden, --intermediate and --top-k"
-        )
+    sizes = "--experts, --hidden, --intermediate and --top-k"
+    if experts or hidden or intermediate or top_k:
+        raise ValueError(f"a layer of your own needs all of {sizes}")
+    if ep:
+        raise ValueError(f"--ep does not apply to named layers; drop it, or give {sizes}")
     return named
 
 

@@ -9,6 +9,7 @@ import torch
 from mxfp4_moe_plugin.backends.base import Plan
 from mxfp4_moe_plugin.backends.team import Team
 from mxfp4_moe_plugin.hardware import architecture, processors
+from mxfp4_moe_plugin.layer import Layer
 from mxfp4_moe_plugin.plans.file import Entry, builtin_files, parse
 from mxfp4_moe_plugin.settings import BACKEND_NAMES, Settings
 
@@ -24,6 +25,12 @@ def gpu_name(device: torch.device) -> str:
     if torch.version.hip:  # many ROCm images call every GPU "AMD Radeon Graphics"
         return f"{architecture(device)}-{processors(device)}cu"
     return torch.cuda.get_device_name(device)
+
+
+def _sizes(layer: Layer) -> str:
+    if layer.global_experts == layer.shape.experts:
+        return str(layer.shape)
+    return f"{layer.shape} ({layer.global_experts} experts on all ranks)"
 
 
 class PlanTable:
@@ -44,7 +51,7 @@ class PlanTable:
             if not self._entries:
                 logger.warning(
                     "mxfp4_moe: %s has no usable entry for %s on %r (%s, %s); using built-in plans",
-                    *(settings.plans_path, layer.shape, gpu_name(layer.device)),
+                    *(settings.plans_path, _sizes(layer), gpu_name(layer.device)),
                     *(" or ".join(team.eligible), " or ".join(layer.precisions)),
                 )
         for path in builtin_files():
@@ -52,9 +59,10 @@ class PlanTable:
 
     def warn_of_another_top_k(self, top_k: int) -> None:
         if self._users_top_ks and top_k not in self._users_top_ks:
+            self._users_top_ks.add(top_k)  # once is enough
             logger.warning(
                 "mxfp4_moe: %s has no usable entry for %s with top-%d; using built-in plans",
-                *(self._users_path, self._team.layer.shape, top_k),
+                *(self._users_path, _sizes(self._team.layer), top_k),
             )
 
     def choose(self, tokens: int, top_k: int) -> Plan:

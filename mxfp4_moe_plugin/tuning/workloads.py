@@ -30,7 +30,10 @@ class Geometry:
         if self.top_k > self.experts:
             raise ValueError(f"top-k must be at most the {self.experts} experts, not {self.top_k}")
         if self.experts % self.ranks:
-            raise ValueError(f"{self.experts} experts do not divide among {self.ranks} ranks")
+            raise ValueError(
+                f"{self.experts} experts do not divide among {self.ranks} ranks; give an --ep that "
+                "divides them"
+            )
 
     @property
     def local_experts(self) -> int:

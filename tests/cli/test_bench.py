@@ -61,7 +61,7 @@ def test_the_status_is_1_when_our_layer_fails(bench, capsys, monkeypatch):
         ("--peers cutlass", "no peer 'cutlass'"),
         ("--peers none,marlin", "none alone"),
         ("--experts 8", "needs all of"),
-        ("--shape e33_i512 --ep 8", "needs all of"),
+        ("--shape e33_i512 --ep 8", "does not apply to named layers"),
         (f"{SIZES} --hidden 100", "multiples of 32"),
         (f"{SIZES} --top-k 5", "at most the 4 experts"),
         (f"{SIZES} --ep 3", "do not divide among 3 ranks"),
@@ -70,6 +70,12 @@ def test_the_status_is_1_when_our_layer_fails(bench, capsys, monkeypatch):
 def test_bad_options_get_one_clear_line(bench, arguments, message):
     error = bench(arguments)
     assert error.startswith("error: ") and message in error and "\n" not in error
+
+
+def test_a_malformed_plan_file_is_refused_before_any_timing(bench, tmp_path, monkeypatch):
+    (path := tmp_path / "mine.json").write_text("{")
+    monkeypatch.setenv("MXFP4_MOE_PLANS", str(path))
+    assert bench(f"{SIZES} --peers none").startswith(f"error: {path}")
 
 
 def test_without_a_gpu_there_is_one_clear_line():

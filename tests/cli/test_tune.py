@@ -194,7 +194,7 @@ def test_an_output_that_is_no_plan_file_is_refused_first(tune, output, monkeypat
         ("", "name what to tune"),
         ("--shape v3", "no shape 'v3'"),
         ("--shape e33_i512 --tp 8", "--tp needs a MODEL"),
-        ("--shape e33_i512 --ep 8", "needs all of"),
+        ("--shape e33_i512 --ep 8", "does not apply to named layers"),
         ("./model --tp 8 --ep 8", "not both"),
         ("./model --tp 8", "cannot read model"),
         (". --tp 8", "cannot read config.json"),
