@@ -110,7 +110,8 @@ class Dispatcher:
     def run(self, packed: Packed, batch: Batch, out: torch.Tensor | None = None) -> torch.Tensor:
         """The layer's output, in a new tensor or in `out`, which may be `batch.x` itself."""
         batch.check(self.layer)
-        self.table.warn_of_another_top_k(batch.slots)
+        if len(batch.x):  # SGLang's empty batches lack the shared expert's slot
+            self.table.warn_of_another_top_k(batch.slots)
         plan = self.plan(len(batch.x), batch.slots)
         x = batch.x
         if out is None:

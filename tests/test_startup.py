@@ -170,8 +170,8 @@ def test_a_users_file_for_another_top_k_warns(caplog, slots, warnings):
 def test_a_top_k_that_only_calls_reveal_warns_once(caplog):
     dispatcher = dispatcher_of(LAYER, plan_entry())
     packed = dispatcher.load(random_weights())
-    for top_k in (3, 2, 2):
-        dispatcher.run(packed, random_batch(top_k=top_k))
+    for tokens, top_k in [(5, 3), (0, 1), (5, 2), (5, 2)]:
+        dispatcher.run(packed, random_batch(tokens, top_k))
     assert caplog.text.count("mine.json has no usable entry") == 1 and "top-2" in caplog.text
 
 
