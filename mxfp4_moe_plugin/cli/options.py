@@ -46,7 +46,7 @@ def geometries(
     if experts or hidden or intermediate or top_k:
         raise ValueError(f"a layer of your own needs all of {sizes}")
     if ep:
-        raise ValueError(f"--ep does not apply to named layers; drop it, or give {sizes}")
+        raise ValueError(f"--ep does not apply to named layers; it needs tune's MODEL, or {sizes}")
     return named
 
 
