@@ -198,4 +198,5 @@ def test_plans_for_the_fused_shape_draw_no_warning_about_the_routed_one(tmp_path
         mock.patch("mxfp4_moe_plugin.plans.table.logger") as logger,
     ):
         Block()
-    assert [call.args[2].experts for call in logger.warning.call_args_list] == [9]
+    [(template, *values)] = (call.args for call in logger.warning.call_args_list)
+    assert "no usable entry for 9 experts," in template % tuple(values)
