@@ -1,9 +1,9 @@
 """Weights in the order in which Hopper's tensor cores take them. csrc/weights.cuh reads this.
 
-A matrix becomes `[expert, band, bytes]`. A band is 128 rows, stored as chunks of 64 columns:
+A matrix becomes `[expert, bytes]`, in bands. A band is 128 rows, stored as chunks of 64 columns:
 4,096 bytes of codes, `[tile, lane, 4 words]`, then 256 of scales, `[tile, lane / 4, 4]`. A tile is
 the 16 rows of one warp. In `w13` it holds 8 gate rows, then their 8 up rows, so that each pair
-meets in one thread. Padding is zero.
+meets in one thread. Padding is zero. The chunks of `w2`'s last band have only the tiles in use.
 
 For FP8, a band ends with each row's largest scale byte, and its chunks hold the distance to it.
 In a layer with biases, each row's follows as a float32. So they reach a kernel with the last chunk.
@@ -26,8 +26,9 @@ BAND_ROWS = 128
 TILE_ROWS = 16
 CHUNK_COLUMNS = 64
 _CODE_BYTES = BAND_ROWS * CHUNK_COLUMNS // 2
-CHUNK_BYTES = _CODE_BYTES + BAND_ROWS * CHUNK_COLUMNS // BLOCK
-_BYTES_AT_A_TIME = 8 << 20  # packing needs about five times this in temporaries
+_SCALE_BYTES = BAND_ROWS * CHUNK_COLUMNS // BLOCK
+CHUNK_BYTES = _CODE_BYTES + _SCALE_BYTES
+_BYTES_AT_A_TIME = 8 << 20  # packing needs about seven times this in temporaries
 
 # Tensors are first tiled as [band, tile, row / 8, row % 8, chunk, ...], and then permuted.
 _SCALE_ORDER = (0, 4, 1, 3, 2, 5)
@@ -76,7 +77,7 @@ class HopperLayout(Layout):
 
     def packed_sizes(self, shape: Shape) -> dict[Role, Size]:
         gate_up, down = self._matrices(shape)
-        return {W13: (shape.experts, *gate_up.packed_size), W2: (shape.experts, *down.packed_size)}
+        return {W13: (shape.experts, gate_up.bytes), W2: (shape.experts, down.bytes)}
 
     def unpack(self, packed: Packed, shape: Shape) -> Weights:
         gate_up, down = self._matrices(shape)
@@ -111,8 +112,12 @@ class _Matrix:
         self.bands = math.ceil(rows / BAND_ROWS)
         self.chunks = math.ceil(columns / CHUNK_COLUMNS)
         self.has_bias, self.top_bytes = has_bias, BAND_ROWS * encoding.has_row_tops
-        tail_bytes = self.top_bytes + 4 * BAND_ROWS * has_bias
-        self.packed_size = (self.bands, self.chunks * CHUNK_BYTES + tail_bytes)
+        self.band_bytes = self.chunks * CHUNK_BYTES + self.top_bytes + 4 * BAND_ROWS * has_bias
+        spare_rows = 0 if gated else -rows % BAND_ROWS
+        self.last_codes = _CODE_BYTES * (BAND_ROWS - spare_rows) // BAND_ROWS  # in each chunk
+        self.last_scales = _SCALE_BYTES * (BAND_ROWS - spare_rows) // BAND_ROWS
+        spare_bytes = self.chunks * (CHUNK_BYTES - self.last_codes - self.last_scales)
+        self.bytes = self.bands * self.band_bytes - spare_bytes
 
     def pack(
         self,
@@ -125,7 +130,8 @@ class _Matrix:
         scales, bias = scales.clone(), None if bias is None else bias.to(torch.float32, copy=True)
         # Last expert first: a packed expert is larger, so it covers only codes already read.
         for some in self._slices_last_first(len(codes)):
-            code_area, scale_area, top_area, bias_area = self._areas(packed[some])
+            bands = packed.new_empty(len(packed[some]), self.bands, self.band_bytes)
+            code_area, scale_area, top_area, bias_area = self._areas(bands)
             code_area[:] = self._pack_codes(codes[some])
             stored = scales[some]
             if self.encoding.has_row_tops:
@@ -136,11 +142,12 @@ class _Matrix:
             scale_area[:] = tiled.permute(_SCALE_ORDER).flatten(2)
             if bias is not None:
                 bias_area[:] = self._pack_rows(bias[some, :, None].view(torch.uint8))
+            packed[some] = self._shorten_last(bands)
 
     def unpack(
         self, packed: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        code_area, scale_area, top_area, bias_area = self._areas(packed)
+        code_area, scale_area, top_area, bias_area = self._areas(self._lengthen_last(packed))
         scales = self._unpack_scales(scale_area, self.columns // BLOCK)
         if self.encoding.has_row_tops:
             scales = self._unpack_scales(top_area.unsqueeze(1), 1) - scales
@@ -150,12 +157,25 @@ class _Matrix:
         return self._unpack_codes(code_area), scales, bias
 
     def _slices_last_first(self, experts: int) -> Iterator[slice]:
-        count = max(1, _BYTES_AT_A_TIME // math.prod(self.packed_size))
+        count = max(1, _BYTES_AT_A_TIME // self.bytes)
         return (slice(first, first + count) for first in reversed(range(0, experts, count)))
 
-    def _areas(self, packed: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def _shorten_last(self, bands: torch.Tensor) -> torch.Tensor:
+        codes, scales, *tail = self._areas(bands[:, -1:])
+        chunks = torch.cat([codes[..., : self.last_codes], scales[..., : self.last_scales]], -1)
+        return torch.cat([bands[:, :-1].flatten(1), chunks.flatten(1), *tail], 1)
+
+    def _lengthen_last(self, packed: torch.Tensor) -> torch.Tensor:
+        start, sizes = (self.bands - 1) * self.band_bytes, [self.last_codes, self.last_scales]
+        whole, last, tail = packed.tensor_split([start, start + self.chunks * sum(sizes)], 1)
+        codes, scales = last.unflatten(1, (self.chunks, -1)).split(sizes, -1)
+        spare_codes, spare_scales = _CODE_BYTES - self.last_codes, _SCALE_BYTES - self.last_scales
+        chunks = torch.cat([pad(codes, (0, spare_codes)), pad(scales, (0, spare_scales))], -1)
+        return torch.cat([whole, chunks.flatten(1), tail], 1).unflatten(1, (self.bands, -1))
+
+    def _areas(self, experts: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Views of the codes and the scales as `[band, chunk, bytes]`, then of tops and biases."""
-        bands, end = packed.flatten(0, 1), self.chunks * CHUNK_BYTES
+        bands, end = experts.flatten(0, 1), self.chunks * CHUNK_BYTES
         chunks = bands[:, :end].unflatten(1, (self.chunks, CHUNK_BYTES))
         tops, biases = bands[:, end:].tensor_split([self.top_bytes], dim=1)
         return chunks[..., :_CODE_BYTES], chunks[..., _CODE_BYTES:], tops, biases

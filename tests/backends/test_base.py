@@ -25,7 +25,7 @@ def test_pieces_are_few_even_and_cover_the_batch(tokens):
     "damage",
     [
         lambda packed: {"w13": packed.w13[1:]},
-        lambda packed: {"w2": packed.w2.transpose(0, 2).contiguous().transpose(0, 2)},
+        lambda packed: {"w2": packed.w2.mT.contiguous().mT},
         lambda packed: {"w2": packed.w2.to("meta")},
         lambda packed: {"w2_scale": packed.w2 if packed.w2_scale is None else None},
     ],

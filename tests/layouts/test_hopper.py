@@ -38,9 +38,8 @@ def test_a_word_decodes_to_the_fragment_that_the_tensor_cores_expect():
     weights.w13_scale.fill_(127)
     values = dequantize(weights.w13, weights.w13_scale)[0]
     band, chunk, tile, lane, word = 1, 1, 5, 22, 3
-    codes = (
-        LAYOUT.pack(weights).w13[0, band, 4352 * chunk :][:4096].view(torch.uint32).view(8, 32, 4)
-    )
+    start = 4352 * (2 * band + chunk)
+    codes = LAYOUT.pack(weights).w13[0, start : start + 4096].view(torch.uint32).view(8, 32, 4)
     bits = codes[tile, lane, word].item()
 
     # `decode_in_steps` of csrc/decode_bf16.cuh.
@@ -55,7 +54,7 @@ def test_a_word_decodes_to_the_fragment_that_the_tensor_cores_expect():
 
 @pytest.mark.parametrize(
     ("hidden", "intermediate", "overhead"),
-    [(7168, 256, 0), (7168, 384, 0), (3584, 192, 0), (2880, 2880, 0.01), (2048, 352, 0.1)],
+    [(7168, 256, 0), (7168, 384, 0), (3584, 192, 0), (2880, 2880, 0), (2048, 352, 0.1)],
 )
 def test_padding_is_small(hidden, intermediate, overhead):
     shape = Shape(8, hidden, intermediate)

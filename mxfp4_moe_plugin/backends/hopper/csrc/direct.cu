@@ -28,7 +28,7 @@ struct GateUpShared {
 USES_SHARED(gate_up, GateUpShared)
 extern "C" __global__ void __launch_bounds__(GATE_UP_WARPS* WARP, GATE_UP_TILES == 1 ? 3 : 2)
     gate_up(const __grid_constant__ KernelArgs args, uint16_t* intermediate) {
-  constexpr int GROUP_ITEMS = GateUp::BANDS * BAND_TILES / GATE_UP_TILES;
+  constexpr int GROUP_ITEMS = GateUp::TILES / GATE_UP_TILES;
   GateUpShared& shared = dynamic_shared<GateUpShared>();
   const int lane = lane_index(), warp = warp_index();
   pdl_wait_and_launch();
@@ -38,11 +38,12 @@ extern "C" __global__ void __launch_bounds__(GATE_UP_WARPS* WARP, GATE_UP_TILES 
   for (int item = blockIdx.x, set = 0; item < items; item += gridDim.x, set ^= 1) {
     const Group group = shared.groups[item / GROUP_ITEMS];
     const int first_tile = item % GROUP_ITEMS * GATE_UP_TILES;
-    const auto& band = args.w13[group.expert].bands[first_tile / BAND_TILES];
+    const StoredBand band = args.w13[group.expert].band(first_tile / BAND_TILES);
     float acc[GATE_UP_TILES][4] = {};
-    if (warp == 0) start_from_biases(band, first_tile % BAND_TILES, acc);
-    multiply<GATE_UP_WARPS>(band, first_tile % BAND_TILES, warp,
-                            Rows(group, args.x, HIDDEN_PIECES, args.top_k), shared.rows[warp], acc);
+    if (warp == 0) start_from_biases<GateUp>(band, first_tile % BAND_TILES, acc);
+    multiply<GateUp, GATE_UP_WARPS>(band, first_tile % BAND_TILES, warp,
+                                    Rows(group, args.x, HIDDEN_PIECES, args.top_k),
+                                    shared.rows[warp], acc);
 #pragma unroll
     for (int tile = 0; tile < GATE_UP_TILES; tile++)
       shared.acc[set][tile][warp][lane] = {acc[tile][0], acc[tile][1], acc[tile][2], acc[tile][3]};
@@ -92,11 +93,11 @@ extern "C" __global__ void __launch_bounds__(DOWN_WARPS* WARP, 2)
 
   for (int index = warp; index < shared.groups.count; index += DOWN_WARPS) {
     const Group group = shared.groups[index];
-    const auto& band = args.w2[group.expert].bands[first_tile / BAND_TILES];
+    const StoredBand band = args.w2[group.expert].band(first_tile / BAND_TILES);
     float acc[DOWN_TILES][4] = {};
-    start_from_biases(band, first_tile % BAND_TILES, acc);
-    multiply<1>(band, first_tile % BAND_TILES, 0, Rows(group, intermediate, INTERMEDIATE_PIECES, 1),
-                shared.rows[warp], acc);
+    start_from_biases<Down>(band, first_tile % BAND_TILES, acc);
+    multiply<Down, 1>(band, first_tile % BAND_TILES, 0,
+                      Rows(group, intermediate, INTERMEDIATE_PIECES, 1), shared.rows[warp], acc);
 #pragma unroll
     for (int tile = 0; tile < DOWN_TILES; tile++)
 #pragma unroll

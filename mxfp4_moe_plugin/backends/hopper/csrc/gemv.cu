@@ -5,8 +5,8 @@
 // Last, since it checks the structs above.
 #include "generated/mirrors.cuh"
 
-constexpr uint32_t GATE_UP_TILES = GateUp::BANDS * BAND_TILES;  // of one expert
-constexpr int OUTPUT_TILES = HIDDEN / TILE_ROWS, OWN_OUTPUT_TILES = ceil_div(OUTPUT_TILES, SMS);
+constexpr uint32_t GATE_UP_TILES = GateUp::TILES;  // of one expert
+constexpr int OUTPUT_TILES = Down::TILES, OWN_OUTPUT_TILES = ceil_div(OUTPUT_TILES, SMS);
 
 // Both stages take the pairs in windows that fit in about this much shared memory, which leaves
 // L1 room for the loads in flight. Most calls are one window.

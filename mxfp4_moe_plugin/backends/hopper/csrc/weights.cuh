@@ -41,29 +41,61 @@ constexpr int ROW_TOPS_BYTES = FP8 ? sizeof(RowTops) : 0;
 using RowBiases = float2[BAND_TILES][WARP / 4];
 constexpr int BAND_TAIL_BYTES = ROW_TOPS_BYTES + (HAS_BIAS ? sizeof(RowBiases) : 0);
 
+DEVICE float2 biases_in(const void* tail, int tile) {
+  const uint8_t* start = static_cast<const uint8_t*>(tail) + ROW_TOPS_BYTES;
+  return reinterpret_cast<const RowBiases&>(*start)[tile][lane_index() / 4];
+}
+
+// Some of a band's chunks in shared memory. If they are its last, its tail follows them.
 template <int CHUNKS>
 struct alignas(16) Band {
   uint8_t bytes[CHUNKS * sizeof(Chunk) + BAND_TAIL_BYTES];
 
-  DEVICE const Chunk& operator[](int chunk) const {
-    return reinterpret_cast<const Chunk*>(bytes)[chunk];
-  }
-  DEVICE const RowTops& tops_after(int chunks) const {
+  DEVICE Chunk& operator[](int chunk) { return reinterpret_cast<Chunk*>(bytes)[chunk]; }
+  DEVICE const RowTops& tops_after(int chunks) {
     return reinterpret_cast<const RowTops&>((*this)[chunks]);
   }
-  DEVICE float2 biases_after(int chunks, int tile) const {
-    const uint8_t* start = bytes + chunks * sizeof(Chunk) + ROW_TOPS_BYTES;
-    return reinterpret_cast<const RowBiases&>(*start)[tile][lane_index() / 4];
+  DEVICE float2 biases_after(int chunks, int tile) { return biases_in(&(*this)[chunks], tile); }
+};
+
+constexpr int TILE_BYTES = sizeof(Chunk) / BAND_TILES;  // of codes and scales, in one chunk
+
+// A band in global memory. Its chunks are `Chunk`s of only `tiles` tiles.
+struct StoredBand {
+  const uint8_t* start;
+  int tiles;
+
+  // Past the last chunk, this is the tail.
+  DEVICE const uint4* codes(int chunk) const {
+    return reinterpret_cast<const uint4*>(start + chunk * tiles * TILE_BYTES);
+  }
+  DEVICE const uint32_t* scales(int chunk) const { return &codes(chunk)[tiles * WARP].x; }
+  DEVICE StoredBand from(int chunk) const { return {start + chunk * tiles * TILE_BYTES, tiles}; }
+
+  DEVICE Encoded load(int chunk, int tile) const {
+    return {__ldcs(codes(chunk) + tile * WARP + lane_index()),
+            __ldcs(scales(chunk) + tile * (WARP / 4) + lane_index() / 4)};
   }
 };
 
+// One expert's matrix. Its last band is short unless its tiles fill it.
 template <int ROWS, int COLUMNS>
-struct Matrix {
-  static constexpr int BANDS = ceil_div(ROWS, BAND_ROWS);
+struct alignas(16) Matrix {
+  static constexpr int TILES = ROWS / TILE_ROWS, BANDS = ceil_div(ROWS, BAND_ROWS);
   static constexpr int CHUNKS = ceil_div(COLUMNS, CHUNK_COLUMNS);
-  Band<CHUNKS> bands[BANDS];
+  static constexpr bool HAS_SHORT_BAND = TILES % BAND_TILES != 0;
+  uint8_t bytes[TILES * CHUNKS * TILE_BYTES + BANDS * BAND_TAIL_BYTES];
+
+  DEVICE static int tiles_in(int band) {
+    return HAS_SHORT_BAND && band == BANDS - 1 ? TILES % BAND_TILES : BAND_TILES;
+  }
+  DEVICE StoredBand band(int index) const {
+    return {bytes + index * sizeof(Band<CHUNKS>), tiles_in(index)};
+  }
 };
-using GateUp = Matrix<2 * INTERMEDIATE, HIDDEN>;
+
+// Stage 2 reads the intermediate in whole chunks, so rows of zeros make its padding.
+using GateUp = Matrix<ceil_div(2 * INTERMEDIATE, BAND_ROWS) * BAND_ROWS, HIDDEN>;
 using Down = Matrix<HIDDEN, INTERMEDIATE>;
 
 // The A operand of one MMA instruction: a tile's rows by one slice of a chunk's columns.

@@ -50,22 +50,22 @@ DEVICE void multiply_chunk(const Encoded& encoded, const uint2 (&tokens)[Bf16::S
 }
 
 // For the one warp among those that split K whose sums count the biases.
-template <int CHUNKS, int TILES>
-DEVICE void start_from_biases(const Band<CHUNKS>& band, int first_tile, float (&acc)[TILES][4]) {
+template <class Matrix, int TILES>
+DEVICE void start_from_biases(StoredBand band, int first_tile, float (&acc)[TILES][4]) {
   if constexpr (HAS_BIAS) {
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
-      const float2 of_rows = band.biases_after(CHUNKS, first_tile + tile);
+      const float2 of_rows = biases_in(band.codes(Matrix::CHUNKS), first_tile + tile);
       acc[tile][0] = acc[tile][1] = of_rows.x, acc[tile][2] = acc[tile][3] = of_rows.y;
     }
   }
 }
 
 // Adds chunks `first_chunk`, `first_chunk + STRIDE`, ... of some tiles of `band` to `acc`.
-template <int STRIDE, int CHUNKS, int TILES, int BURST>
-DEVICE void multiply(const Band<CHUNKS>& band, int first_tile, int first_chunk, const Rows& rows,
+template <class Matrix, int STRIDE, int TILES, int BURST>
+DEVICE void multiply(StoredBand band, int first_tile, int first_chunk, const Rows& rows,
                      RowBuffer<BURST>& buffer, float (&acc)[TILES][4]) {
-  constexpr int SPAN = STRIDE * BURST;
+  constexpr int CHUNKS = Matrix::CHUNKS, SPAN = STRIDE * BURST;
   const int lane = lane_index();
 #pragma unroll 1
   for (int first = first_chunk; first < CHUNKS; first += SPAN) {
@@ -74,11 +74,9 @@ DEVICE void multiply(const Band<CHUNKS>& band, int first_tile, int first_chunk, 
 #pragma unroll
     for (int i = 0; i < BURST; i++) {
       if (!exists(i)) continue;
-      const Chunk& chunk = band[first + i * STRIDE];
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++)
-        encoded[i][tile] = {__ldcs(&chunk.codes[first_tile + tile][lane]),
-                            __ldcs(&chunk.scales[first_tile + tile][lane / 4])};
+        encoded[i][tile] = band.from(first).load(i * STRIDE, first_tile + tile);
     }
 #pragma unroll
     for (int i = 0; i < BURST; i++)

@@ -8,8 +8,8 @@ constexpr int HALF_TILE = TILE_ROWS / 2;
 
 // One tile of an expert's matrix, for all of K.
 struct alignas(16) Job {
-  const Chunk* band;
-  int tile;                 // in the band
+  const uint8_t* band;
+  uint32_t tile;            // in the matrix
   short rows[GEMV_TOKENS];  // that it multiplies
 };
 
@@ -54,8 +54,8 @@ class Product : Tiling<Matrix> {
  public:
   int job_count;
 
-  DEVICE void set_job(int index, const Matrix& matrix, int tile, short row_0, short row_1) {
-    jobs[index] = {&matrix.bands[tile / BAND_TILES][0], tile % BAND_TILES, {row_0, row_1}};
+  DEVICE void set_job(int index, const Matrix& matrix, uint32_t tile, short row_0, short row_1) {
+    jobs[index] = {matrix.band(tile / BAND_TILES).start, tile, {row_0, row_1}};
   }
 
   // Takes the whole thread block, once the jobs are set. The rows are `row_count` of PIECES each.
@@ -110,12 +110,14 @@ class Product : Tiling<Matrix> {
   }
 
  private:
+  DEVICE static StoredBand band_of(const Job& job) {
+    return {job.band, Matrix::tiles_in(job.tile / BAND_TILES)};
+  }
+
   // Past the matrix's edge, the weights and the rows are both zero.
   DEVICE static Encoded read(const Job& job, int split, int index) {
     if (Matrix::CHUNKS % STEP != 0 && split * STEP + index >= Matrix::CHUNKS) return {};
-    const Chunk& chunk = (job.band + split * STEP)[index];
-    return {__ldcs(&chunk.codes[job.tile][lane_index()]),
-            __ldcs(&chunk.scales[job.tile][lane_index() / 4])};
+    return band_of(job).from(split * STEP).load(index, job.tile % BAND_TILES);
   }
 
   DEVICE void load(int first, int count, int split, Burst& to) const {
@@ -132,8 +134,8 @@ class Product : Tiling<Matrix> {
     constexpr int PIECES = sizeof(TileTail) / PIECE_BYTES;
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; i < count * PIECES; i += THREADS) {
-      const int piece = i % PIECES, tile = jobs[i / PIECES].tile;
-      const uint4* tail = reinterpret_cast<const uint4*>(jobs[i / PIECES].band + Matrix::CHUNKS);
+      const int piece = i % PIECES, tile = jobs[i / PIECES].tile % BAND_TILES;
+      const uint4* tail = band_of(jobs[i / PIECES]).codes(Matrix::CHUNKS);
       const uint4* biases = tail + ROW_TOPS_BYTES / PIECE_BYTES + tile * (PIECES - 1);
       if (piece == 0 ? FP8 : HAS_BIAS)
         cp_async_16(shared_address(tails) + i * PIECE_BYTES,

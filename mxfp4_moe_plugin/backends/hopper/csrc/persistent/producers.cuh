@@ -10,6 +10,20 @@
 // hide the ticket's latency, and no earlier, since idle thread blocks cannot take it back.
 constexpr int CLAIM_AHEAD = ceil_div(4, STEP_CHUNKS);
 
+// A short band's chunks are spread out to full size. What was left in the other tiles reaches only
+// columns past the output's last.
+DEVICE void load_chunks(Band<STEP_CHUNKS>& to, StoredBand from, int chunks, int tail_bytes,
+                        Mbarrier& landed, uint64_t policy) {
+  if (from.tiles == BAND_TILES)
+    return tma_load_1d(&to, from.codes(0), chunks * sizeof(Chunk) + tail_bytes, landed, policy);
+#pragma unroll 1
+  for (int i = 0; i < chunks; i++) {
+    tma_load_1d(to[i].codes, from.codes(i), from.tiles * sizeof(to[i].codes[0]), landed, policy);
+    tma_load_1d(to[i].scales, from.scales(i), from.tiles * sizeof(to[i].scales[0]), landed, policy);
+  }
+  if (tail_bytes) tma_load_1d(&to[chunks], from.codes(chunks), tail_bytes, landed, policy);
+}
+
 // Runs in one thread.
 template <class Matrix>
 DEVICE void load_weights(const Matrix* experts, Pipeline& pipeline, const WorkItem item,
@@ -20,19 +34,21 @@ DEVICE void load_weights(const Matrix* experts, Pipeline& pipeline, const WorkIt
 
   for (int band = item.first_band; band < item.end_band; band += PASS_BANDS) {
     const int bands = min(PASS_BANDS, item.end_band - band);
+    const int tiles = (bands - 1) * BAND_TILES + Matrix::tiles_in(band + bands - 1);
 #pragma unroll 1
     for (int chunk = 0; chunk < Matrix::CHUNKS; chunk += STEP_CHUNKS, state.advance()) {
-      const int bytes = chunks_in_step(Matrix::CHUNKS - chunk) * sizeof(Chunk) +
-                        (chunk + STEP_CHUNKS >= Matrix::CHUNKS ? BAND_TAIL_BYTES : 0);
+      const int chunks = chunks_in_step(Matrix::CHUNKS - chunk);
+      const int tail_bytes = chunk + STEP_CHUNKS >= Matrix::CHUNKS ? BAND_TAIL_BYTES : 0;
       Mbarrier& full = pipeline.steps.full[state.stage];
       pipeline.steps.wait_empty(state);
       if (steps_until_claim-- == 0) pipeline.item_wanted.arrive();
-      full.arrive_expect_tx(bands * bytes);
+      full.arrive_expect_tx(tiles * chunks * TILE_BYTES + bands * tail_bytes);
 #pragma unroll
       for (int i = 0; i < PASS_BANDS; i++)
         if (i < bands)
-          tma_load_1d(&pipeline.weights[state.stage][i],
-                      &experts[item.expert].bands[band + i][chunk], bytes, full, policy);
+          load_chunks(pipeline.weights[state.stage][i],
+                      experts[item.expert].band(band + i).from(chunk), chunks, tail_bytes, full,
+                      policy);
     }
   }
 }
