@@ -10,7 +10,7 @@ DEVICE void cut_blocks(const BatchedArgs& args, const Workspace& workspace) {
   for (int block = 0; block < cut.blocks; block++) {
     const int index = end_block - cut.blocks + block;
     const int scratch_row = index % args.round_blocks * BLOCK_ROWS;
-    workspace.scratch.blocks[index] = {expert, scratch_row, cut.rows_of(block), 0};
+    workspace.scratch.blocks[index] = cut.block(block, expert, scratch_row);
     workspace.shifts[index] = expert * args.capacity + cut.first_row(block) - scratch_row;
   }
   if (expert == SCAN_THREADS - 1) *workspace.scratch.queue = {0, end_block, 0};

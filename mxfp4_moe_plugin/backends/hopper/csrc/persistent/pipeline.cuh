@@ -22,8 +22,9 @@ struct WorkItem {
   WorkKind kind;
   int block, first_band, end_band;
   int expert, first_row, rows;
-  short idle_warpgroup = -1;
+  bool shares_weights;
   bool is_awaited = false;  // by a later block, which takes over its rows of the scratch
+  short idle_warpgroup = -1;
 
   DEVICE int chunks() const { return kind == GATE_UP ? GateUp::CHUNKS : Down::CHUNKS; }
 };

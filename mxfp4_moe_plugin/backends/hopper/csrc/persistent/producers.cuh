@@ -28,7 +28,8 @@ DEVICE void load_chunks(Band<STEP_CHUNKS>& to, StoredBand from, int chunks, int 
 template <class Matrix>
 DEVICE void load_weights(const Matrix* experts, Pipeline& pipeline, const WorkItem item,
                          PipelineState<STAGES>& state) {
-  const uint64_t policy = evict_first_policy();
+  // An expert's blocks drift apart, and the later ones should still find its weights in L2.
+  const uint64_t policy = item.shares_weights ? evict_normal_policy() : evict_first_policy();
   const int passes = ceil_div(item.end_band - item.first_band, PASS_BANDS);
   int steps_until_claim = max(0, passes * ceil_div(Matrix::CHUNKS, STEP_CHUNKS) - CLAIM_AHEAD);
 

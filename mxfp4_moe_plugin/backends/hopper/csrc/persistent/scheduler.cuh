@@ -57,7 +57,8 @@ class PersistentScheduler {
  private:
   DEVICE WorkItem item_of(WorkKind kind, int index, int first_band, int end_band) const {
     const Block& block = blocks[index];
-    return {kind, index, first_band, end_band, block.expert, block.first_row, block.rows};
+    return {kind,         index,           first_band, end_band,
+            block.expert, block.first_row, block.rows, block.has_siblings};
   }
 
   DEVICE WorkItem gate_up(int index) const {

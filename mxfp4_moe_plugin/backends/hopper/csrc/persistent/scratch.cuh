@@ -37,7 +37,9 @@ static_assert(!STEP_FACTORS || STEP_LINES == 1, "a step has one scale");
 
 // Up to BLOCK_ROWS consecutive sorted rows of one expert.
 struct alignas(16) Block {
-  int expert, first_row, rows;
+  short expert;
+  bool has_siblings;  // other blocks of the same expert
+  int first_row, rows;
   int progress;  // each warpgroup of stage 1, then each warp that quantises, adds its item's rows
 };
 constexpr int GATE_UP_PARTS = GateUp::BANDS * BAND_WARPGROUPS;  // of each row
@@ -63,7 +65,10 @@ struct Cut {
 
   DEVICE explicit Cut(int rows) : rows(rows), blocks(ceil_div(rows, BLOCK_ROWS)) {}
   DEVICE int first_row(int block) const { return block * size(); }
-  DEVICE int rows_of(int block) const { return min(size(), rows - first_row(block)); }
+
+  DEVICE Block block(int index, int expert, int scratch_row) const {
+    return {short(expert), blocks > 1, scratch_row, min(size(), rows - first_row(index)), 0};
+  }
 
  private:
   DEVICE int size() const { return ceil_div(rows, 8 * blocks) * 8; }

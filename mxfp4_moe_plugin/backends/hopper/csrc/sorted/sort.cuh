@@ -76,8 +76,8 @@ DEVICE void sort_pairs(const KernelArgs& args, const Workspace& workspace) {
 
   const Scratch& scratch = workspace.scratch;
   for (int block = blockIdx.x; block < cut.blocks; block += cluster_size())
-    scratch.blocks[first_block + block] = {bin_of(bin), first_row + cut.first_row(block),
-                                           cut.rows_of(block), 0};
+    scratch.blocks[first_block + block] =
+        cut.block(block, bin_of(bin), first_row + cut.first_row(block));
   if (blockIdx.x == 0 && bin == SORT_THREADS - 1) *scratch.queue = {0, totals.y, 0};
 
   __syncthreads();
