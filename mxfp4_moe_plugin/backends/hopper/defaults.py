@@ -34,10 +34,8 @@ class Defaults:
             down_bands=2 if intermediate >= 512 else 4 if intermediate >= 256 else 8,
         )
         self._tiny = replace(self._small, block_rows=32, step_lines=self._step_lines(most=4))
-        self._medium = replace(
-            self._small, block_rows=96, warp_tiles=2, step_lines=self._step_lines(most=2)
-        )
-        self._large = replace(self._medium, block_rows=160, step_lines=1)
+        self._medium = replace(self._small, block_rows=80)
+        self._large = replace(self._small, block_rows=160, warp_tiles=2, step_lines=1)
 
         self._gemv = gemv.GemvPlan(precision=layer.precision)
         self._direct = direct.DirectPlan(precision="bf16", gate_up_tiles=2, down_tiles=2)
@@ -62,8 +60,8 @@ class Defaults:
         # Few rows are far from even, so these blocks hold four times the mean.
         if self._is_free and rows <= 8:
             return self._tiny
-        # A block should hold an expert's rows even when it gets a third more than the mean.
-        return self._small if rows <= 48 else self._medium if rows <= 76 else self._large
+        # An expert that overflows its block has its weights decoded twice, so few should.
+        return self._small if rows <= 48 else self._medium if rows <= 72 else self._large
 
     def candidates(self, tokens: int, top_k: int) -> list[HopperPlan]:
         plans = [self.choose(tokens, top_k)]
@@ -85,8 +83,8 @@ class Defaults:
         if rows <= 4 and self._is_free:
             plans.append(replace(self._tiny, block_rows=16))
         if 16 <= rows <= 160:
-            wider = replace(self._small, block_rows=80)
-            plans += [wider, replace(wider, step_lines=self._medium.step_lines), self._medium]
+            short_steps = replace(self._medium, step_lines=self._step_lines(most=2))
+            plans += [self._medium, short_steps, replace(short_steps, block_rows=96, warp_tiles=2)]
         if rows >= 32:
             plans.append(self._large)
         return list(dict.fromkeys(plans))

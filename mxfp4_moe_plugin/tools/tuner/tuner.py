@@ -21,7 +21,8 @@ from mxfp4_moe_plugin.tools.tuner.findings import Findings, Rejected, Timed
 from mxfp4_moe_plugin.tools.tuner.journal import Journal
 from mxfp4_moe_plugin.tools.tuner.search import Search, Step
 
-LADDER = tuple(2**power for power in range(14))  # 1 to 8,192 tokens
+# Large calls get rungs halfway too: a block that just holds one rung's rows soon overflows.
+LADDER = tuple(sorted([*(1 << n for n in range(14)), *(96 << n for n in range(7))]))
 SETUP_SECONDS = 600  # to import, to compile, or to make weights and expected outputs
 CANDIDATE_SECONDS = 15  # short, since the other processes wait for a hung one
 
