@@ -34,7 +34,12 @@ class Defaults:
             down_bands=2 if intermediate >= 512 else 4 if intermediate >= 256 else 8,
         )
         self._tiny = replace(self._small, block_rows=32, step_lines=self._step_lines(most=4))
-        self._medium = replace(self._small, block_rows=80)
+        self._80_rows = replace(self._small, block_rows=80)
+        self._96_rows = replace(
+            self._small, block_rows=96, warp_tiles=2, step_lines=self._step_lines(most=2)
+        )
+        # In FP8 the two are level, and with biases 80 rows spill.
+        self._medium = self._80_rows if layer.precision == "bf16" else self._96_rows
         self._large = replace(self._small, block_rows=160, warp_tiles=2, step_lines=1)
 
         self._gemv = gemv.GemvPlan(precision=layer.precision)
@@ -83,8 +88,8 @@ class Defaults:
         if rows <= 4 and self._is_free:
             plans.append(replace(self._tiny, block_rows=16))
         if 16 <= rows <= 160:
-            short_steps = replace(self._medium, step_lines=self._step_lines(most=2))
-            plans += [self._medium, short_steps, replace(short_steps, block_rows=96, warp_tiles=2)]
+            short_steps = replace(self._80_rows, step_lines=self._96_rows.step_lines)
+            plans += [self._80_rows, short_steps, self._96_rows]
         if rows >= 32:
             plans.append(self._large)
         return list(dict.fromkeys(plans))

@@ -31,6 +31,10 @@ def test_default_plans_compile_with_overlapping_wgmmas(precision):
     layer = LayerSpec(DEEPSEEK_V3, 257, H200, precision)
     batched = replace(layer, shape=Shape(8, 7168, 2048), batched=True)
     reports = compiler_reports(layer, Defaults(layer).all())
+    gpt_oss = LayerSpec(
+        Shape(128, 2880, 1440, True), 128, H200, precision, Activation("swiglu_oai")
+    )
+    reports += compiler_reports(gpt_oss, [Defaults(gpt_oss).choose(2048, 4)])
     for report in reports + compiler_reports(batched, [Defaults(batched).choose(256, 1)]):
         assert "sm_90a" in report
         assert not re.search("warning|Performance Loss|setmaxnreg", report), report

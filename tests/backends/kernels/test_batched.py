@@ -114,6 +114,7 @@ def test_far_more_rows_than_expected_give_the_same_bits(bench):
     "shape",
     [
         Shape(3, 416, 96, has_bias=True),
+        pytest.param(Shape(3, 224, 64, has_bias=True), marks=pytest.mark.on_gpu),
         pytest.param(Shape(200, 2880, 32), marks=pytest.mark.on_gpu),
     ],
     ids=str,

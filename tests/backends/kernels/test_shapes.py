@@ -57,13 +57,13 @@ def test_every_count_of_rows(kernels):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_hopper_blocks_of_other_sizes(precision):
-    shape = Shape(7, 416, 640)
+    shape = Shape(7, 416, 640, has_bias=True)
     plans = [
         SortedPlan(
             precision=precision, block_rows=rows, warp_tiles=tiles, step_lines=lines, down_bands=2
         )
-        for rows, tiles, lines in ((80, 1, 2), (104, 2, 2), (80, 1, 3), (16, 1, 3), (48, 1, 4))
-        if precision == "bf16" or lines == 2
+        for rows, tiles, lines in ((80, 1, 1), (96, 2, 2), (104, 2, 2), (16, 1, 3), (48, 1, 4))
+        if precision == "bf16" or lines <= 2
     ]
     bench = Bench(shape, Kernels("hopper", precision), plans=plans)
     for tokens in (9, 230, 600):
