@@ -26,12 +26,12 @@ class ServedCheckpoint:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._config, self._format = config, Format.of(config)
-        self._shapes: dict[str, tuple[int, ...]] = {}  # the config implies the experts'
+        self._tensors: dict[str, torch.Tensor] = {}  # on meta; the config implies the experts'
 
     def record(self, weights: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in weights:
             if not self._may_be_absent(name):
-                self._shapes[name] = tuple(tensor.shape)
+                self._tensors[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             yield name, tensor
 
     def why_not_reload(self, model: str, load_format: str, **hub_options: Any) -> str | None:
@@ -59,11 +59,16 @@ class ServedCheckpoint:
         yield from self._differences(inventory.index.headers)
 
     def _differences(self, headers: Mapping[str, Header]) -> Iterator[str]:
-        for name, shape in self._shapes.items():
-            if name not in headers:
+        for name, old in self._tensors.items():
+            if (new := headers.get(name)) is None:
                 yield f"the checkpoint lacks {name}"
-            elif headers[name].bits >= 8 and headers[name].shape != shape:  # F4 counts nibbles
-                yield f"{name} has the shape {list(headers[name].shape)}, not {list(shape)}"
+            elif not _converts(new, old.dtype):
+                yield f"{name} is {new.dtype}, not {str(old.dtype).removeprefix('torch.')}"
+            elif new.bits >= 8 and new.shape != old.shape:  # F4 counts nibbles
+                yield f"{name} has the shape {list(new.shape)}, not {list(old.shape)}"
+        for name in headers if self._tensors else ():  # none were seen under dummy weights
+            if name not in self._tensors and not self._may_be_absent(name):
+                yield f"the checkpoint has {name}, which the served one lacks"
 
     def _may_be_absent(self, name: str) -> bool:
         is_tied = self._config.get("tie_word_embeddings") and "lm_head" in name
@@ -97,6 +102,13 @@ def follow_the_first(fault: str | None, store: Any, reload: object) -> ReloadRef
     if first != _NO_FAULT:
         return ReloadRefusal(first)
     return ReloadRefusal(fault, "other ranks have taken them") if fault else None
+
+
+def _converts(new: Header, old: torch.dtype) -> bool:
+    """Whether it means the same in `old`'s place. Narrow floats and integers need their scales."""
+    if "F" in new.dtype and new.bits > 8 and old.itemsize > 1:
+        return old.is_floating_point
+    return (max(new.bits, 8), "F" in new.dtype) == (8 * old.itemsize, old.is_floating_point)
 
 
 def _has_only_pickles(model: str) -> bool:
