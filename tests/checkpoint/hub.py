@@ -62,8 +62,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(troubles.pop(0), b"")
         if folder is None or (file and not (folder / file).is_file()):
             return self._answer(404, b"")
-        token = self.server.token
-        if file and token and self.headers["Authorization"] != f"Bearer {token}":
+        token, given = self.server.token, self.headers["Authorization"]
+        if token and given != f"Bearer {token}" and (file or given == "Bearer hf_lapsed"):
             return self._answer(401, b"", _GATED)
         if not file:
             siblings = [

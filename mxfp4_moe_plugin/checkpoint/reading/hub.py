@@ -36,16 +36,18 @@ class Repository:
     token: str | None = field(default=None, repr=False)
 
     def open(self) -> Source:
-        """If the hub gives no answer, the cached copy, as engines do."""
+        """If the hub refuses or gives no answer, the cached copy, as engines do."""
         try:
             return Hub(self)
-        except UsageError:
+        except UsageError as error:
+            is_gated = isinstance(error.__context__, GatedRepoError)
+            why = f"since {error}" if is_gated else "as the hub gave no answer"
             files = (CONFIG, INDEX, SINGLE_FILE)
             found = [path for file in files for path in self.cached(file, self.revision)]
             if not any(path.name == CONFIG for path in found):
                 raise
         copy = Folder(*dict.fromkeys(path.parent for path in found))
-        copy.name = f"{self.name} (the cached copy, as the hub gave no answer)"
+        copy.name = f"{self.name} (the cached copy, {why})"
         copy.identity = self.name
         return copy
 

@@ -65,6 +65,15 @@ def test_a_gated_model_says_so_and_opens_with_its_token(tmp_path, hub):
         assert source.fetch("tokenizer.json", tmp_path / "scratch").is_file()
 
 
+def test_a_gated_model_says_so_when_only_its_config_is_cached(tmp_path, hub):
+    with serve_hub(hub, tmp_path / "cache", token="hf_right"):
+        hf_hub_download("org/model", "config.json", token="hf_right")
+        with pytest.raises(
+            ValueError, match=r"cached copy.*gated \(Access is restricted.*HF_TOKEN"
+        ):
+            index_of("org/model", token="hf_lapsed")
+
+
 def test_a_revision(tmp_path, hub):
     with serve_hub({"org/model@v1": hub["org/model"]}, tmp_path / "cache"):
         assert index_of("org/model", revision="v1") == index_of(hub["org/model"])
