@@ -12,6 +12,10 @@ _MARK = "<!-- mxfp4-moe: {} -->\n"
 _LAYOUT_NOTICE = re.compile(_MARK.format("layout").encode() + rb"> [^\n]*\n\n")
 
 
+def has_notices(card: bytes) -> bool:
+    return any(_MARK.format(kind).encode() in card for kind in ("quantised", "layout"))
+
+
 def with_notices(card: bytes, quantised: int, layers: int, layout: str) -> bytes:
     """`quantised` of the model's `layers` of routed experts have just become MXFP4.
 

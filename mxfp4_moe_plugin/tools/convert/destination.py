@@ -10,9 +10,16 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from mxfp4_moe_plugin.checkpoint.reading.index import read_weight_map
-from mxfp4_moe_plugin.checkpoint.reading.source import CONFIG, INDEX, SINGLE_FILE, Folder
+from mxfp4_moe_plugin.checkpoint.reading.source import (
+    CONFIG,
+    INDEX,
+    MAX_CONFIG_BYTES,
+    SINGLE_FILE,
+    Folder,
+)
 from mxfp4_moe_plugin.core.errors import UsageError
-from mxfp4_moe_plugin.core.files import locked, replace_content
+from mxfp4_moe_plugin.core.files import locked, read_bytes, replace_content
+from mxfp4_moe_plugin.tools.convert.card import CARD, has_notices
 
 WORK_FOLDER = ".mxfp4-moe-convert"
 # What is left of an overwritten model could change how the new one loads. All else stays.
@@ -21,9 +28,11 @@ _MODEL_FILES = (
     *("generation_config.json", "hf_quant_config.json", "quantize_config.json"),
     *("preprocessor_config.json", "processor_config.json", "tokenizer_config.json"),
     *("tokenizer.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tiktoken.model", "tekken.json"),
     *("chat_template.jinja", "chat_template.json"),
 )
-_LOADED_BY_ENGINES = ("[!.]*.safetensors", "pytorch_model*.bin", "consolidated*.pt*")
+_LOADED_BY_ENGINES = tuple(f"[!.]*.{kind}" for kind in ("safetensors", "bin", "pt", "pth", "gguf"))
+_TRAINERS_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
 _HARMLESS = {WORK_FOLDER, "lost+found"}  # a fresh volume has the latter
 
 
@@ -58,6 +67,10 @@ class Destination:
     def old_files(self) -> list[Path]:
         """Of the model that is here now. The index comes last, since it tells of others."""
         paths = [path for pattern in _MODEL_FILES for path in self.path.glob(pattern)]
+        with suppress(UsageError):  # our notices in a card speak of the old weights
+            paths += [self.path / CARD] * has_notices(
+                read_bytes(self.path / CARD, MAX_CONFIG_BYTES)
+            )
         with suppress(UsageError):  # it has no index that can be read
             paths += (self.path / file for file in {*read_weight_map(Folder(self.path)).values()})
         inside = (
@@ -68,6 +81,11 @@ class Destination:
     def check_no_weights_remain(self, outputs: Collection[str]) -> None:
         """Nothing says whose they are, so they may be neither deleted nor left to be served."""
         found = {path for pattern in _LOADED_BY_ENGINES for path in self.path.glob(pattern)}
+        found -= {
+            at
+            for at in found
+            if at.name.startswith(_TRAINERS_STATE) and at.suffix != ".safetensors"
+        }
         if others := sorted(
             at.name for at in found - {*self.old_files()} if at.name not in outputs
         ):

@@ -27,7 +27,7 @@ from mxfp4_moe_plugin.tools.convert.progress import Watcher
 from mxfp4_moe_plugin.tools.convert.steps import Workbench
 from mxfp4_moe_plugin.tools.convert.tensor_files import MappedFile, write_safetensors
 
-_LEFT_OUT_SHOWN = 50
+_FILES_SHOWN = 50
 
 
 def convert(
@@ -95,6 +95,8 @@ class _Conversion:
         resumed = f", resuming after {done} of {count} shards" if done else ""
         self._watcher.say(f"Converting {source.name} on the {self._place()}{resumed}")
         self._watcher.say(f"{decimal(sum(shard.nbytes for shard in self._pending))} to write")
+        if plan.copied:
+            self._watcher.say(f"Copying: {_some(plan.copied)}")
         if plan.left_out:
             self._watcher.say(f"Leaving out: {_some(plan.left_out)}")
 
@@ -176,5 +178,5 @@ def _version(source: Source, shard: Shard) -> str:
 
 
 def _some(files: list[str]) -> str:
-    others = len(files) - _LEFT_OUT_SHOWN
-    return ", ".join(files[:_LEFT_OUT_SHOWN]) + (f" and {others} more" if others > 0 else "")
+    others = len(files) - _FILES_SHOWN
+    return ", ".join(files[:_FILES_SHOWN]) + (f" and {others} more" if others > 0 else "")

@@ -26,16 +26,23 @@ def put(folder, files):
 def test_what_a_model_needs_is_copied_and_all_else_is_named(source, dest):
     kept = [
         *("LICENSE", "modeling.py", "figures/a b.png", "draft/model.safetensors"),
+        *("draft/config.json", "helpers/__init__.py", "helpers/media.py", "codec_config.json"),
         *("tiktoken.model", "merges.txt", "chat_template.jinja", "preprocessor_config.json"),
     ]
     dropped = [
         *("pytorch_model.bin", "consolidated.safetensors", "original/tokenizer.model"),
         *(".env", "token.json", "id_rsa", "notes.txt", "runs/events.log"),
         *("checkpoint-500/model.safetensors", "checkpoint-500/config.json"),
+        *("docker-config.json", "private/config.json", "optimizer/state.safetensors"),
+        *("secrets.py", "scripts/media.py", "venv/bin/activate_this.py"),
         *("wandb/run/files/config.json", "venv/lib/python3.11/site-packages/six.py"),
     ]
     model = contents(source).keys()
     put(source, [*kept, *dropped, ".git/config.json"])
+    (source / "preprocessor_config.json").write_text('{"auto_map": {"Auto": "modeling.Model"}}')
+    (source / "modeling.py").write_text(
+        "from .helpers.media import load; load('codec_config.json')"
+    )
     before = contents(source)
     assert left_out(source, dest) == {*dropped, ".git"}
     after = contents(dest)
@@ -81,13 +88,28 @@ def test_a_snapshot_in_the_hubs_cache_and_a_folder_of_links_convert_whole(tmp_pa
 
 
 def test_no_mode_is_widened(source, dest):
-    put(source, ["LICENSE", "draft/config.json"])
+    put(source, ["LICENSE", "draft/config.json", "draft/model.safetensors"])
     modes = {"config.json": 0o600, "tokenizer.json": 0o400, shard_name(1): 0o640, "LICENSE": 0o644}
     for file, mode in (modes | {"draft": 0o700}).items():
         (source / file).chmod(mode)
     convert(source, dest)
     expected = modes | {"draft": 0o700, "draft/config.json": 0o600}
     assert {file: stat.S_IMODE((dest / file).stat().st_mode) for file in expected} == expected
+
+
+def test_a_private_folder_gives_private_files(source, dest):
+    source.chmod(0o700)
+    convert(source, dest)
+    assert {stat.S_IMODE(file.stat().st_mode) for file in dest.iterdir()} == {0o600}
+
+
+def test_an_overwritten_model_leaves_no_card_of_ours_and_no_tokenizer(tmp_path, source, dest):
+    put(source, ["README.md", "vocab.json", "merges.txt"])
+    convert(source, dest)
+    for file in ("README.md", "vocab.json", "merges.txt"):
+        (source / file).unlink()
+    convert(source, dest, overwrite=True)
+    assert contents(dest).keys() == contents(source).keys()
 
 
 def test_a_model_card_in_lower_case_gets_the_notice(source, dest):

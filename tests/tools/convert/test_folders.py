@@ -101,7 +101,7 @@ def test_the_old_models_shards_go_whatever_their_names(tmp_path, dest):
 
 
 @pytest.mark.parametrize(
-    "file", ["weights-1.safetensors", "consolidated.safetensors", "pytorch_model.bin"]
+    "file", ["weights-1.safetensors", "consolidated.00.pth", "weights-1.bin", "model.pt", "m.gguf"]
 )
 def test_other_weights_in_the_destination_are_neither_left_nor_lost(source, dest, file):
     models.write(dest, "quark", shards=1)
