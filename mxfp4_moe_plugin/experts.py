@@ -104,7 +104,7 @@ class Experts(PackedModule):
         """
         packed, batch = self._packed(), MaskedBatch(x, counts, scales, expected_rows)
         if not op.is_traced():
-            if not (_needs_gradient(x, None) or packed.w13.is_meta):
+            if not (_needs_gradient(x, scales) or packed.w13.is_meta):
                 return self._dispatcher.run_batched(packed, batch)
             batch.check(self._dispatcher.layer)
         return op.batched_experts(x, counts, scales, expected_rows, packed.tensors(), self._key)
@@ -116,9 +116,9 @@ class Experts(PackedModule):
         return self._dispatcher.plan(tokens, top_k)
 
 
-def _needs_gradient(x: object, topk_weights: object) -> bool:
+def _needs_gradient(x: object, factors: object) -> bool:
     return torch.is_grad_enabled() and (
-        getattr(x, "requires_grad", False) or getattr(topk_weights, "requires_grad", False)
+        getattr(x, "requires_grad", False) or getattr(factors, "requires_grad", False)
     )
 
 

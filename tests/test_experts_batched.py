@@ -163,6 +163,14 @@ def test_backward_is_refused():
         out[IS_USED].sum().backward()
 
 
+def test_backward_to_the_scales_is_refused():
+    out = Experts(**WEIGHTS, precision="fp8").batched(
+        VALUES, COUNTS, SCALES.clone().requires_grad_()
+    )
+    with pytest.raises(RuntimeError, match="Experts is for inference only"):
+        out[IS_USED].sum().backward()
+
+
 def test_an_eager_call_does_not_pay_for_the_op(monkeypatch):
     monkeypatch.delattr(op, "batched_experts")
     assert Experts(**WEIGHTS).batched(X, COUNTS)[IS_USED].isfinite().all()

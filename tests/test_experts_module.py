@@ -194,3 +194,10 @@ def test_a_pickle_opens_on_another_backend(monkeypatch):
 def test_a_pickle_whose_tensors_are_filled_later_is_refused():
     with pytest.raises(ValueError, match="legacy format"):
         saved_and_loaded(Experts(**OLD), _use_new_zipfile_serialization=False)
+
+
+def test_weights_that_no_call_would_read_cannot_be_set():
+    layer = Experts(**OLD)
+    with pytest.raises(ValueError, match=r"w13 is held packed.*use load_state_dict"):
+        torch.func.functional_call(layer, NEW, CALL)
+    assert computes_with(layer, OLD)

@@ -35,6 +35,11 @@ class PackedModule(torch.nn.Module):
         self._backend = backend
         self._is_loading_strictly = False
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _BUFFERS:  # as `torch.func.functional_call` does; no call would read it
+            raise UsageError(f"{name} is held packed, and cannot be set; use load_state_dict")
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         return (
             f"{self._shape}, precision {self._precision}, backend {self._dispatcher.backend.name}"

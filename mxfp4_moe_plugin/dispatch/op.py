@@ -80,7 +80,7 @@ def _refuse_backward(gradient: torch.Tensor, columns: int) -> torch.Tensor:
     """An op, since torch.compile traces the backward pass even of a call that never runs one."""
     raise NotImplementedError(
         "Experts is for inference only, and has no backward pass; call it under torch.no_grad(), "
-        "or detach x and topk_weights if no gradient is to flow through it"
+        "or detach its inputs if no gradient is to flow through it"
     )
 
 
@@ -102,12 +102,14 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _remember_tensors(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.packed_tensors = len(inputs[-2])
+    _, _, scales, _, packed, _ = inputs
+    ctx.lines, ctx.packed_tensors = None if scales is None else scales.shape[-1], len(packed)
 
 
 def _batched_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
     of_x = _refuse_backward(gradient, gradient.shape[-1])
-    return of_x, None, None, None, [None] * ctx.packed_tensors, None
+    of_scales = None if ctx.lines is None else _refuse_backward(gradient, ctx.lines)
+    return of_x, None, of_scales, None, [None] * ctx.packed_tensors, None
 
 
 batched_experts.register_fake(
