@@ -1,26 +1,30 @@
 """`python -m sglang.launch_server --quantization mxfp4_moe`, against transformers."""
 
 import base64
+import json
 import pickle
 import re
 import secrets
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
 from prometheus_client import values
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from mxfp4_moe_plugin.tools.demo.agreement import GENERATED_TOKENS, Completion, compare, prompts
 from mxfp4_moe_plugin.tools.harness.endpoint import ServerError
 from mxfp4_moe_plugin.tools.harness.launch import ONE_HOST, launch
 from tests.checkpoint.gpt_oss import TinyGptOss
 from tests.metrics import assert_metrics
+from tests.sglang import sinks
 from tests.sglang.checkpoints import Checkpoint
 from tests.sglang.engines import FUSE
 from tests.sglang.worker import environment, forked_servers, in_sglang
+from tests.vllm.test_formats import BF16, FAMILIES, SIZES
 
 CHECKPOINT = Checkpoint("shuffled", exclude=(), intermediate=256, layers=(0, 1, 2))
 SMALL_SERVER = (
@@ -56,16 +60,28 @@ def serving(tmp_path, backend):
         yield replace(run.wait_until_ready(900), key=key)
 
 
-def agreement_with(checkpoint, server, folder):
+@contextmanager
+def serving_on_the_cpu(folder, *flags, **variables):
+    flags = ["--quantization=mxfp4_moe", *ON_THE_CPU, *flags]
+    variables, log = environment() | variables, folder / "log"
+    with forked_servers(), launch("sglang", str(folder / "model"), flags, variables, log) as run:
+        yield run.wait_until_ready(900)
+
+
+def complete(server, **options):
     sampling = {"max_new_tokens": GENERATED_TOKENS, "ignore_eos": True}
-    body = {"input_ids": prompts(), "sampling_params": sampling}
+    body = {"input_ids": prompts(), "sampling_params": sampling, **options}
     replies = server.request("/generate", body | {"return_logprob": True, "logprob_start_len": 0})
     completions = []
     for prompt, reply in zip(prompts(), replies, strict=True):
         details = reply["meta_info"]
         scored = [*details["input_token_logprobs"][1:], *details["output_token_logprobs"]]
         completions.append(Completion(prompt, reply["output_ids"], [entry[0] for entry in scored]))
-    agreement = compare(checkpoint.write_decoded(folder / "decoded"), completions)
+    return completions
+
+
+def agreement_with(checkpoint, server, folder, **options):
+    agreement = compare(checkpoint.write_decoded(folder / "decoded"), complete(server, **options))
     print(agreement)
     return agreement
 
@@ -135,10 +151,62 @@ def serve_and_update(server, tmp_path, backend):
         server.request("/v1/completions", body)
 
 
+@in_sglang
+def test_mixtral_as_transformers_saves_it(tmp_path):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    sizes = SIZES | FAMILIES["mixtral"] | {"sliding_window": None}  # SGLang's Mixtral has none
+    config = AutoConfig.for_model("mixtral", **sizes)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    architecture = json.loads((tmp_path / "config.json").read_text())
+    BF16.write(tmp_path, architecture, load_file(tmp_path / "model.safetensors"))
+    with serving_on_the_cpu(tmp_path) as server:
+        assert server.plans().startswith("backend reference, precision bf16, 8 experts")
+        completions = complete(server)
+    agreement, with_original = (compare(tmp_path / to, completions) for to in ("decoded", "model"))
+    print(agreement, with_original)
+    assert agreement.holds
+    assert agreement.prefill < with_original.prefill / 2  # so the experts do count
+
+
+@pytest.mark.parametrize(
+    ("flags", "experts", "intermediate"),
+    [
+        ("--dp-size=2", 8, 224),
+        ("--tp-size=2 --attn-dp-size=2 --dist-init-addr={}", 8, 128),
+        ("--tp-size=2 --attn-dp-size=2 --dist-init-addr={} --ep-size=2", 4, 224),
+    ],
+    ids=["replicas", "attention", "attention with EP"],
+)
+@in_sglang
+def test_gpt_oss_with_data_parallelism(tmp_path, flags, experts, intermediate):
+    from sglang.srt.utils.network import get_free_port_below_ephemeral
+
+    sinks.register_attention()
+    model = TinyGptOss()
+    model.write(tmp_path / "model")
+    # It would otherwise count its ports up from the server's, where any connection may hold one.
+    flags = [*flags.format(f"127.0.0.1:{get_free_port_below_ephemeral()}").split(), sinks.FLAG]
+    variables = {
+        "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # or it wants a NUMA node for each rank
+        "TIKTOKEN_ENCODINGS_BASE": str(tmp_path),  # or it would download one
+    }
+    # On a CPU alone, SGLang would widen the config's experts until the ranks have equal shares.
+    unpadded = mock.patch("sglang.srt.configs.update_config.DEFAULT_MOE_PADDING_SIZE", 1)
+    # It sums through gloo only if it has no NCCL communicator, not even a disabled one.
+    nccl = "sglang.srt.distributed.device_communicators.pynccl.PyNcclCommunicator"
+    no_nccl = mock.patch(nccl, return_value=None)
+    with unpadded, no_nccl, serving_on_the_cpu(tmp_path, *flags, **variables) as server:
+        assert f"{experts} experts, hidden 320, intermediate {intermediate}," in server.plans()
+        assert agreement_with(model, server, tmp_path).holds  # the ranks take turns
+        assert agreement_with(model, server, tmp_path, routed_dp_rank=1).holds  # rank 0 idles
+
+
 @pytest.mark.gpu
 @has_kernels
 def test_gpt_oss(tmp_path):
-    """Only a GPU's attention has sinks."""
+    """With SGLang's own attention: only a GPU's has sinks."""
     model, key = TinyGptOss(), secrets.token_hex()
     flags = [*FLAGS, *FLAGS_BY_BACKEND["hopper"]]
     variables = ONE_HOST | {"TIKTOKEN_ENCODINGS_BASE": str(tmp_path)}  # or it would download one
