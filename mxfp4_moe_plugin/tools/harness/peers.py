@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -20,6 +20,8 @@ from mxfp4_moe_plugin.tools.harness.workloads import Geometry
 
 Forward = Callable[..., torch.Tensor]  # of x, then the top-k weights and ids, or else the logits
 Route = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]  # of x and logits
+
+_MAX_TOKENS = 8192  # in a server's batch, by default
 
 
 def why_not_installed() -> str | None:
@@ -55,7 +57,7 @@ def stock_layers(
 
     config = VllmConfig()
     config.kernel_config.moe_backend = peer.moe_backend
-    config.scheduler_config.max_num_batched_tokens = max(8192, max_tokens)
+    config.scheduler_config.max_num_batched_tokens = max(_MAX_TOKENS, max_tokens)
     with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
         with set_default_torch_dtype(torch.bfloat16):
             rendezvous = f"file://{folder}/rendezvous"
@@ -117,6 +119,15 @@ def _quant_config(peer: Implementation, geometry: Geometry) -> Any:
         return mxfp4.GptOssMxfp4Config()
     is_special = peer.name == STOCK and (peer.is_export or peer.precision == "fp8")
     return AsDeclared() if is_special else mxfp4.Mxfp4Config()
+
+
+def autotune_flashinfer(call: Callable[[], object], tokens: Iterable[int]) -> None:
+    """Time its tactics for these batch sizes, as a server does at start-up."""
+    from vllm.utils.flashinfer import autotune
+
+    bucket_of = import_module("flashinfer.fused_moe.utils").make_hybrid_bucket_mapper(_MAX_TOKENS)
+    with autotune(tune_mode=True, tuning_buckets=tuple(map(bucket_of, tokens))):
+        call()
 
 
 def kernel_of(forward: Any) -> str:

@@ -65,6 +65,12 @@ class Trial:
         with torch.no_grad(), self._layers(weights) as layers:
             # Largest first, so that vLLM's workspace is allocated once.
             largest_first = sorted(self.workloads, key=lambda workload: -workload.tokens)
+            if self.implementation.moe_backend == "flashinfer_cutlass":
+                largest, *_ = data.random_inputs(largest_first[0], self.rig.gpu.device)
+                lock.exclusive()
+                tokens = [workload.tokens for workload in self.workloads]
+                peers.autotune_flashinfer(partial(layers[0], *largest), tokens)
+                lock.shared()
             ready = {each: self._warm_up(each, layers, weights) for each in largest_first}
             torch.cuda.empty_cache()
             lock.exclusive()
