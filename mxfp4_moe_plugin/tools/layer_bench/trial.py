@@ -66,7 +66,7 @@ class Trial:
             # Largest first, so that vLLM's workspace is allocated once.
             largest_first = sorted(self.workloads, key=lambda workload: -workload.tokens)
             if self.implementation.moe_backend == "flashinfer_cutlass":
-                largest, *_ = data.random_inputs(largest_first[0], self.rig.gpu.device)
+                (largest,) = data.random_inputs(largest_first[0], self.rig.gpu.device, calls=1)
                 lock.exclusive()
                 tokens = [workload.tokens for workload in self.workloads]
                 peers.autotune_flashinfer(partial(layers[0], *largest), tokens)
