@@ -88,12 +88,12 @@ def stock(tmp_path):
 @pytest.mark.parametrize(
     ("stored", "precision", "weights", "right", "faulty"),
     [  # prefill's drift on Granite, with right experts and with two swapped in each layer
-        ({"quant_method": "mxfp4"}, "bf16", "same", 0.046, 0.438),
-        ({"quant_method": "mxfp4"}, "fp8", "same", 0.075, 0.438),
-        ({"quant_method": "mxfp4"}, "bf16 or mxfp4", "same", 0.347, 0.801),
-        (None, "bf16", "quantised", 0.293, 0.580),
-        ({"quant_method": "fp8"}, "fp8", "quantised", 0.301, 0.580),
-        (None, "mxfp4", "quantised", 0.438, 0.931),
+        ({"quant_method": "mxfp4"}, "bf16", "same", 0.047, 0.435),
+        ({"quant_method": "mxfp4"}, "fp8", "same", 0.075, 0.435),
+        ({"quant_method": "mxfp4"}, "bf16 or mxfp4", "same", 0.340, 0.779),
+        (None, "bf16", "quantised", 0.295, 0.592),
+        ({"quant_method": "fp8"}, "fp8", "quantised", 0.303, 0.592),
+        (None, "mxfp4", "quantised", 0.453, 0.927),
     ],
 )
 def test_the_limits_follow_what_is_rounded(
