@@ -6,6 +6,8 @@ the 16 rows of one warp. In `w13` it holds 8 gate rows, then their 8 up rows, so
 meets in one thread. Padding is zero. The chunks of `w2`'s last band have only the tiles in use.
 
 For FP8, a band ends with each row's largest scale byte, and its chunks hold the distance to it.
+Its columns are reordered within each 128, as csrc/decode_fp8.cuh explains.
+
 In a layer with biases, each row's follows as a float32. So they reach a kernel with the last chunk.
 """
 
@@ -36,36 +38,41 @@ _SCALE_ORDER = (0, 4, 1, 3, 2, 5)
 
 @dataclass(frozen=True)
 class _Encoding:
-    """How four plain bytes make a word that csrc/decode_<precision>.cuh takes apart cheaply."""
+    """How eight plain bytes make two words that csrc/decode_<precision>.cuh takes apart cheaply."""
 
     columns: tuple[int, ...]  # how a chunk's 32 bytes of one row are split into axes
-    order: tuple[int, ...]  # two axes that tell a word's bytes apart, then the order of words
+    order: tuple[int, ...]  # three axes that tell the eight bytes apart, then the order of words
     bit_places: tuple[tuple[int, ...], ...]  # of each of those bytes
-    has_row_tops: bool
+    is_fp8: bool
 
 
+_FP8_WORD = (
+    (0, 1, 2, 7, 4, 5, 6, 15),
+    (8, 9, 10, 23, 12, 13, 14, 31),
+    (16, 17, 18, 3, 20, 21, 22, 11),
+    (24, 25, 26, 19, 28, 29, 30, 27),
+)
 _ENCODINGS = {
     "bf16": _Encoding(
-        columns=(4, 2, 4),  # slice, k / 8, lane % 4
-        order=(6, 2, 0, 4, 1, 3, 7, 5),
+        columns=(2, 2, 2, 4),  # slice / 2, slice % 2, k / 8, lane % 4
+        order=(6, 7, 2, 0, 4, 1, 3, 8, 5),
         bit_places=(
-            (0, 1, 2, 9, 16, 17, 18, 25),
-            (4, 5, 6, 13, 20, 21, 22, 29),
-            (10, 11, 12, 19, 26, 27, 28, 3),
-            (14, 7, 8, 15, 30, 23, 24, 31),
+            (6, 7, 8, 15, 22, 23, 24, 31),
+            (2, 3, 4, 11, 18, 19, 20, 27),
+            (28, 29, 30, 5, 12, 13, 14, 21),
+            (0, 1, 32, 9, 16, 17, 48, 25),
+            (38, 39, 40, 47, 54, 55, 56, 63),
+            (34, 35, 36, 43, 50, 51, 52, 59),
+            (60, 61, 62, 37, 44, 45, 46, 53),
+            (26, 57, 58, 33, 10, 41, 42, 49),
         ),
-        has_row_tops=False,
+        is_fp8=False,
     ),
     "fp8": _Encoding(
-        columns=(2, 2, 4, 2),  # slice, k / 16, lane % 4, byte
-        order=(6, 8, 0, 4, 1, 3, 7, 5, 2),
-        bit_places=(
-            (0, 1, 2, 7, 4, 5, 6, 15),
-            (8, 9, 10, 23, 12, 13, 14, 31),
-            (16, 17, 18, 3, 20, 21, 22, 11),
-            (24, 25, 26, 19, 28, 29, 30, 27),
-        ),
-        has_row_tops=True,
+        columns=(4, 2, 2, 2),  # lane % 4, k / 16, slice, byte
+        order=(2, 6, 8, 0, 4, 1, 3, 5, 7),
+        bit_places=(*_FP8_WORD, *(tuple(32 + place for place in byte) for byte in _FP8_WORD)),
+        is_fp8=True,
     ),
 }
 
@@ -111,7 +118,7 @@ class _Matrix:
         self.rows, self.columns, self.encoding, self.gated = rows, columns, encoding, gated
         self.bands = math.ceil(rows / BAND_ROWS)
         self.chunks = math.ceil(columns / CHUNK_COLUMNS)
-        self.has_bias, self.top_bytes = has_bias, BAND_ROWS * encoding.has_row_tops
+        self.has_bias, self.top_bytes = has_bias, BAND_ROWS * encoding.is_fp8
         self.band_bytes = self.chunks * CHUNK_BYTES + self.top_bytes + 4 * BAND_ROWS * has_bias
         spare_rows = 0 if gated else -rows % BAND_ROWS
         self.last_codes = _CODE_BYTES * (BAND_ROWS - spare_rows) // BAND_ROWS  # in each chunk
@@ -134,7 +141,7 @@ class _Matrix:
             code_area, scale_area, top_area, bias_area = self._areas(bands)
             code_area[:] = self._pack_codes(codes[some])
             stored = scales[some]
-            if self.encoding.has_row_tops:
+            if self.encoding.is_fp8:
                 tops = stored.amax(-1, keepdim=True)
                 top_area[:] = self._pack_rows(tops)
                 stored = tops - stored
@@ -149,7 +156,7 @@ class _Matrix:
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         code_area, scale_area, top_area, bias_area = self._areas(self._lengthen_last(packed))
         scales = self._unpack_scales(scale_area, self.columns // BLOCK)
-        if self.encoding.has_row_tops:
+        if self.encoding.is_fp8:
             scales = self._unpack_scales(top_area.unsqueeze(1), 1) - scales
         bias = None
         if self.has_bias:
@@ -186,29 +193,38 @@ class _Matrix:
 
     def _pack_codes(self, codes: torch.Tensor) -> torch.Tensor:
         encoding = self.encoding
-        tiled = self._tile(codes, self.chunks, CHUNK_COLUMNS // 2).unflatten(-1, encoding.columns)
-        parts = tiled.permute(encoding.order).reshape(4, -1)
+        tiled = self._swap_runs(self._tile(codes, self.chunks, CHUNK_COLUMNS // 2))
+        parts = tiled.unflatten(-1, encoding.columns).permute(encoding.order).reshape(8, -1)
         bits = (
             torch.arange(256, device=codes.device)[:, None] >> torch.arange(8, device=codes.device)
             & 1
         )
         places = torch.tensor(encoding.bit_places, device=codes.device)
-        spread_bytes = (bits << places[:, None]).sum(-1).int()
+        spread_bytes = (bits << places[:, None]).sum(-1)
 
-        words = parts.new_zeros(parts.shape[1], dtype=torch.int32)
+        words = parts.new_zeros(parts.shape[1], dtype=torch.int64)
         for spread, part in zip(spread_bytes, parts, strict=True):
             words |= spread.index_select(0, part.int())
         return words.view(torch.uint8).view(-1, self.chunks, _CODE_BYTES)
 
     def _unpack_codes(self, area: torch.Tensor) -> torch.Tensor:
-        encoding, words = self.encoding, area.view(torch.int32)
-        parts = words.new_zeros((4, *words.shape), dtype=torch.uint8)
+        encoding, words = self.encoding, area.view(torch.int64)
+        parts = words.new_zeros((8, *words.shape), dtype=torch.uint8)
         for part, places in zip(parts, encoding.bit_places, strict=True):
             for bit, place in enumerate(places):
                 part |= ((words >> place & 1) << bit).to(torch.uint8)
         sizes = (len(area), 8, 2, 8, self.chunks, *encoding.columns)
         permuted = parts.view([sizes[axis] for axis in encoding.order])
-        return self._untile(permuted.permute(_inverse(encoding.order)), self.columns // 2)
+        tiled = permuted.permute(_inverse(encoding.order)).flatten(5)
+        return self._untile(self._swap_runs(tiled), self.columns // 2)
+
+    def _swap_runs(self, tiled: torch.Tensor) -> torch.Tensor:
+        """For FP8, gives each lane both 16-column runs of one block in each pair of chunks."""
+        if not self.encoding.is_fp8:
+            return tiled
+        paired, odd = tiled.tensor_split([self.chunks // 2 * 2], 4)
+        runs = paired.unflatten(5, (2, 2, 8)).unflatten(4, (self.chunks // 2, 2))
+        return torch.cat([runs.transpose(5, 7).reshape(paired.shape), odd], 4)
 
     def _unpack_scales(self, area: torch.Tensor, width: int) -> torch.Tensor:
         return self._untile(

@@ -32,7 +32,7 @@ from mxfp4_moe_plugin.core.errors import UsageError
 from mxfp4_moe_plugin.core.masked import MaskedBatch
 from mxfp4_moe_plugin.core.spec import LayerSpec
 from mxfp4_moe_plugin.core.weights import Packed
-from mxfp4_moe_plugin.layouts.hopper import HopperLayout
+from mxfp4_moe_plugin.layouts.hopper import CHUNK_COLUMNS, HopperLayout
 
 _LEAST_ROUND_BLOCKS = 32  # fills the SMs even if far more rows come than were expected
 
@@ -47,6 +47,10 @@ class BatchedPlan(PersistentPlan):
             raise UsageError("an FP8 dispatch scales each line apart, so step_lines is 1")
 
     def source(self, layer: LayerSpec) -> Source:
+        if self.precision == "fp8" and layer.shape.hidden < CHUNK_COLUMNS:  # see `StagedRow`
+            raise UsageError(
+                f"a batched call in fp8 needs a hidden size of at least {CHUNK_COLUMNS}; use bf16"
+            )
         return make_source("batched.cu", layer, self.constants, BatchedArgs, Workspace)
 
     def load(self, layer: LayerSpec, module: Module) -> "BatchedKernels":
@@ -82,10 +86,7 @@ class BatchedKernels:
         round_blocks = min(most_blocks, self._round_blocks(likely_rows))
         sizes = scratch_bytes(layer, round_blocks * self._block_rows, most_blocks)
         *offsets, total_bytes = lay_out(Workspace, sizes | {"shifts": 4 * most_blocks})
-        launch_bf16_rows, launch_fp8_rows = (
-            LaunchSequence(self._module, self._launches(likely_rows, threads_per_row))
-            for threads_per_row in (128, 32)
-        )
+        launch_all = LaunchSequence(self._module, self._launches(likely_rows))
 
         def launch(packed: Packed, batch: MaskedBatch, out: torch.Tensor) -> None:
             check_packed(layer, packed, self._packed_sizes)
@@ -107,7 +108,7 @@ class BatchedKernels:
                 round_blocks,
                 *[start + offset for offset in offsets],
             )
-            (launch_bf16_rows if scales is None else launch_fp8_rows)(block)
+            launch_all(block)
             if results is not out:
                 out.copy_(results)
 
@@ -119,10 +120,10 @@ class BatchedKernels:
         block_bytes = sum(scratch_bytes(self._layer, self._block_rows, 1).values())
         return min(max(blocks, _LEAST_ROUND_BLOCKS), MAX_WORKSPACE_BYTES // block_bytes)
 
-    def _launches(self, likely_rows: int, threads_per_row: int) -> list[Launch]:
+    def _launches(self, likely_rows: int) -> list[Launch]:
         experts, sms, grid = self._layer.shape.experts, self._layer.gpu.multiprocessors, (1, 1)
-        if self._layer.precision == "fp8":  # and threads to stage each expert's rows
-            wanted = math.ceil(1.5 * likely_rows * threads_per_row / self._prepare.threads)
+        if self._layer.precision == "fp8":  # and a warpgroup to stage each row
+            wanted = math.ceil(1.5 * likely_rows * 128 / self._prepare.threads)
             grid = math.ceil(min(wanted, self._prepare.blocks_per_sm * sms) / experts), 1 + experts
         return [
             Launch(self._prepare, grid),

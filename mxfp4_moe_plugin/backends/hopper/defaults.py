@@ -82,9 +82,16 @@ class Defaults:
         if rows <= 64:
             other_bands = 4 if self._small.down_bands == 2 else self._small.down_bands // 2
             plans += [self._small, replace(self._small, down_bands=other_bands)]
+        few = self._tiny
+        if not (self._is_free or self._layer.batched):
+            few = replace(few, step_lines=2)
         if rows <= 24:
-            lines = (2, 3, 4) if self._is_free else (1 if self._layer.batched else 2,)
-            plans += [replace(self._tiny, step_lines=each) for each in lines]
+            plans += [replace(few, step_lines=lines) for lines in (2, 3, 4) if self._is_free]
+            plans.append(few)
+        if rows <= 24 and few.down_bands == 4:  # short passes, so an item's overhead shows
+            plans.append(replace(few, down_bands=8))
+        if 16 <= rows <= 40:
+            plans.append(replace(few, block_rows=48))
         if rows <= 4 and self._is_free:
             plans.append(replace(self._tiny, block_rows=16))
         if 16 <= rows <= 160:

@@ -15,7 +15,7 @@ from mxfp4_moe_plugin.backends.hopper.persistent import (
 )
 from mxfp4_moe_plugin.backends.hopper.source import make_source
 from mxfp4_moe_plugin.core.spec import LayerSpec
-from mxfp4_moe_plugin.layouts.hopper import BAND_ROWS, round_up
+from mxfp4_moe_plugin.layouts.hopper import BAND_ROWS, CHUNK_COLUMNS, round_up
 
 _SORT_CLUSTER = 8
 _PAIRS_FOR_ONE_SORT_BLOCK = 2560
@@ -61,7 +61,7 @@ class _SortedKernels(Kernels):
             "partial": 2 * pairs * round_up(shape.hidden, BAND_ROWS),
             "token_of_row": 4 * pairs,
             "row_of_pair": 4 * pairs,
-            "x8.values": is_fp8 * tokens * shape.hidden,
+            "x8.values": is_fp8 * tokens * round_up(shape.hidden, CHUNK_COLUMNS),
             "x8.scales": is_fp8 * 4 * tokens,
         }
 

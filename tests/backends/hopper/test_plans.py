@@ -82,6 +82,12 @@ def test_what_the_gemv_plan_cannot_hold_takes_another(intermediate, sms):
     assert "the gemv kernel" in backend.why_not_plan(plan)
 
 
+def test_a_batched_row_too_short_to_stage_fp8_in_is_refused():
+    layer = LayerSpec(Shape(4, 32, 64), 4, H200, "fp8", batched=True)
+    with pytest.raises(ValueError, match="hidden size of at least 64; use bf16"):
+        Defaults(layer).choose(8, 1).source(layer)
+
+
 def test_a_plan_survives_a_plan_file():
     for plan in Defaults(LayerSpec(DEEPSEEK_V3, 257, H200)).all():
         assert HopperBackend.make_plan("bf16", plan.choices) == plan

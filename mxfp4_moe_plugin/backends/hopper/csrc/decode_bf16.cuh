@@ -35,13 +35,16 @@ struct Bf16 {
   // Then 2^FIRST_STEP comes in, and last the scale with the rest of 2^126.
   template <int FIRST_STEP>
   DEVICE static void decode_in_steps(const Encoded& from, int slice, Fragment& to) {
-    constexpr uint32_t CODE_BITS = 0x81C081C0, MANTISSA_BITS = 0x00400040;
+    constexpr uint32_t CODE_BITS = 0x81C081C0, SPARE_BITS = 0x06030603;
     constexpr uint32_t EXPONENT_UNIT = 0x80, BOTH_HALVES = 0x00010001;
+    // Only three such patterns fit in a word. What two words have to spare makes two more.
     const uint32_t word = word_of(from.codes, slice);
-    to[0] = word << 6 & CODE_BITS;
-    to[1] = word << 2 & CODE_BITS;
-    to[2] = __funnelshift_r(word, word, 4) & CODE_BITS;
-    to[3] = (word & (CODE_BITS ^ MANTISSA_BITS)) | (word >> 8 & MANTISSA_BITS);
+    const uint32_t spare = select_bits<SPARE_BITS>(word_of(from.codes, slice & 2),
+                                                   word_of(from.codes, slice | 1) << 2);
+    to[0] = word & CODE_BITS;
+    to[1] = word << 4 & CODE_BITS;
+    to[2] = rotate_left(word, 10) & CODE_BITS;
+    to[3] = (slice % 2 ? rotate_left(spare, 12) : spare << 6) & CODE_BITS;
 
     const uint32_t scales = __byte_perm(from.scales, 0, slice < 2 ? 0x4240 : 0x4341);
     const uint32_t factors = (scales + (126 - FIRST_STEP) * BOTH_HALVES) * EXPONENT_UNIT;

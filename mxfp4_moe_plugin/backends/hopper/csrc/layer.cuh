@@ -25,7 +25,10 @@ constexpr int LINE_SLICES = LINE_PIECES / SLICE_PIECES;
 
 // In a row of bf16. The intermediate is padded with zeros to whole chunks.
 constexpr int HIDDEN_PIECES = HIDDEN / PIECE_COLUMNS;
-constexpr int INTERMEDIATE_PIECES = Down::CHUNKS * CHUNK_COLUMNS / PIECE_COLUMNS;
+constexpr int INTERMEDIATE_PIECES = Down::CHUNKS * CHUNK_PIECES;
+
+// Of a row of x as stage 1 reads it. Rounding to FP8 pads it too.
+constexpr int INPUT_BYTES = FP8 ? GateUp::CHUNKS * CHUNK_COLUMNS : HIDDEN * Bf16::BYTES;
 
 // A pair is one of a token's `top_k` slots. launcher.py mirrors this struct, and
 // generated/mirrors.cuh checks that the two agree.
@@ -116,13 +119,13 @@ DEVICE float soft_clamp(float x, float limit) { return limit * fast_tanh(x * (1 
 
 // All kinds of activation.py in one formula. A constant of 0 switches its part off.
 DEVICE float activate(float gate, float up) {
-  if (CLAMPS_SILU) gate *= __fdividef(1, 1 + __expf(-gate));
+  if (CLAMPS_SILU) gate *= fast_sigmoid(gate);
   if (LIMIT > 0) {  // unlike fminf, these keep a NaN
     gate = gate > LIMIT ? LIMIT : gate;
     up = fabsf(up) > LIMIT ? copysignf(LIMIT, up) : up;
   }
   if (CLAMPS_SILU) return gate * up;
-  const float sigmoid = __fdividef(1, 1 + __expf(-SIGMOID_SLOPE * gate));
+  const float sigmoid = fast_sigmoid(SIGMOID_SLOPE * gate);
   if (GATE_SOFT_LIMIT > 0) gate = soft_clamp(gate, GATE_SOFT_LIMIT);
   if (UP_SOFT_LIMIT > 0) up = soft_clamp(up, UP_SOFT_LIMIT);
   return gate * sigmoid * (UP_OFFSET == 0 ? up : up + UP_OFFSET);

@@ -1,20 +1,21 @@
 // Rounds a row of bf16 to e4m3, with its largest magnitude at e4m3's largest.
 #pragma once
-#include "ptx/convert.cuh"
-#include "weights.cuh"
+#include "decode_fp8.cuh"
 
-// A row-major e4m3 matrix with a scale for each row.
+// An e4m3 matrix with a scale for each row. Rows are whole chunks, in `Fp8::store_piece`'s order.
 struct Quantized {
-  uint2* values;
+  uint32_t* values;
   float* scales;
 };
 
-// THREADS threads share the row. `load(piece)` reads it, and `largest_of_all(value)` is the
-// maximum over those threads. A row of over HELD pieces a thread is read twice.
-template <int PIECES, int THREADS, int HELD, class Load, class Maximum>
+// THREADS threads share a row that meets CHUNKS chunks. `load(piece)` reads it, and
+// `largest_of_all(value)` is the maximum over those threads. A row of over HELD pieces a thread is
+// read twice.
+template <int PIECES, int CHUNKS, int THREADS, int HELD, class Load, class Maximum>
 DEVICE void quantize_row(const Quantized& to, int row, Load load, Maximum largest_of_all) {
   constexpr float FP8_MAX = 448, SMALLEST_TOP = 1e-30f;
-  constexpr int LOADS = ceil_div(PIECES, THREADS * HELD), SIZE = ceil_div(PIECES, THREADS * LOADS);
+  constexpr int PADDED = ceil_div(PIECES, CHUNK_PIECES) * CHUNK_PIECES;
+  constexpr int LOADS = ceil_div(PADDED, THREADS * HELD), SIZE = ceil_div(PADDED, THREADS * LOADS);
   const int thread = threadIdx.x % THREADS;
   const auto piece = [&](int loaded, int i) { return (loaded * SIZE + i) * THREADS + thread; };
   uint4 held[SIZE];
@@ -46,9 +47,10 @@ DEVICE void quantize_row(const Quantized& to, int row, Load load, Maximum larges
         const float2 values = unpack_bf16(word_of(held[i], word));
         pairs[word] = pack_fp8(values.x * inverse, values.y * inverse);
       }
-      if (piece(loaded, i) < PIECES)
-        to.values[row * PIECES + piece(loaded, i)] = {pairs[0] | pairs[1] << 16,
-                                                      pairs[2] | pairs[3] << 16};
+      const uint2 values = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+      if (const int own = piece(loaded, i); own < PADDED)
+        Fp8::store_piece<CHUNKS>(to.values + row * 2 * PADDED, own,
+                                 own < PIECES ? values : uint2{});
     }
   }
 }

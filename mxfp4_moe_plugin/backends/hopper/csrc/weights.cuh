@@ -9,27 +9,22 @@ static_assert(HIDDEN % 32 == 0 && INTERMEDIATE % 32 == 0, "sizes are whole MXFP4
 constexpr int BAND_TILES = BAND_ROWS / TILE_ROWS;
 static_assert(TILE_ROWS == 16 && CHUNK_COLUMNS == 64, "the decoders know only this fragment order");
 
+constexpr int CHUNK_PIECES = CHUNK_COLUMNS / PIECE_COLUMNS;  // of a row in bf16
+
 // One thread's part of a chunk.
 struct Encoded {
   uint4 codes;
   uint32_t scales;  // bytes: the upper row's two blocks, then the lower row's two
 };
 
+// Which of `chunks` has the scales for a thread's codes in `chunk`. See decode_fp8.cuh.
+DEVICE int chunk_with_scales(int chunk, int chunks) {
+  return FP8 ? min(chunk & ~1 | lane_index() % 2, chunks - 1) : chunk;
+}
+
 struct Chunk {
   uint4 codes[BAND_TILES][WARP];
   uint32_t scales[BAND_TILES][WARP / 4];
-
-  DEVICE Encoded read(int tile) const {
-    return {codes[tile][lane_index()], scales[tile][lane_index() / 4]};
-  }
-
-  // Puts `slice` in the place of slice 0, for loops that are not unrolled.
-  template <int SLICES>
-  DEVICE Encoded read_as_first(int tile, int slice) const {
-    const uint32_t* words = &codes[tile][lane_index()].x + slice * (4 / SLICES);
-    return {{words[0], words[4 / SLICES - 1]},
-            scales[tile][lane_index() / 4] >> slice / (SLICES / 2) * 8};
-  }
 };
 static_assert(sizeof(Chunk) == CHUNK_BYTES, "layouts/hopper.py writes chunks of this size");
 
@@ -52,6 +47,15 @@ struct alignas(16) Band {
   uint8_t bytes[CHUNKS * sizeof(Chunk) + BAND_TAIL_BYTES];
 
   DEVICE Chunk& operator[](int chunk) { return reinterpret_cast<Chunk*>(bytes)[chunk]; }
+
+  // A chunk past the `chunks` that there are meets tokens that are zero, so any weights will do.
+  DEVICE Encoded read(int chunk, int chunks, int tile) {
+    const int existing = chunk < chunks ? chunk : 0;
+    return {
+        (*this)[existing].codes[tile][lane_index()],
+        (*this)[FP8 ? chunk_with_scales(chunk, chunks) : existing].scales[tile][lane_index() / 4]};
+  }
+
   DEVICE const RowTops& tops_after(int chunks) {
     return reinterpret_cast<const RowTops&>((*this)[chunks]);
   }
@@ -72,9 +76,9 @@ struct StoredBand {
   DEVICE const uint32_t* scales(int chunk) const { return &codes(chunk)[tiles * WARP].x; }
   DEVICE StoredBand from(int chunk) const { return {start + chunk * tiles * TILE_BYTES, tiles}; }
 
-  DEVICE Encoded load(int chunk, int tile) const {
+  DEVICE Encoded load(int chunk, int scales_chunk, int tile) const {
     return {__ldcs(codes(chunk) + tile * WARP + lane_index()),
-            __ldcs(scales(chunk) + tile * (WARP / 4) + lane_index() / 4)};
+            __ldcs(scales(scales_chunk) + tile * (WARP / 4) + lane_index() / 4)};
   }
 };
 
@@ -101,6 +105,8 @@ using Down = Matrix<HIDDEN, INTERMEDIATE>;
 // The A operand of one MMA instruction: a tile's rows by one slice of a chunk's columns.
 using Fragment = uint32_t[4];
 
+// Without a branch, since `index` need not be a constant.
 DEVICE uint32_t word_of(const uint4& words, int index) {
-  return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
+  const uint32_t even = index & 2 ? words.z : words.x, odd = index & 2 ? words.w : words.y;
+  return index & 1 ? odd : even;
 }

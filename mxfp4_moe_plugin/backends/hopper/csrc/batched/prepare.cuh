@@ -26,8 +26,17 @@ DEVICE void stage_bf16_row(const BatchedArgs& args, size_t row) {
   warpgroup_sync(warp_index() / 4);
 }
 
-// A row in FP8 stays where it is, and needs only its factors. Takes a warp.
+// A row in FP8 keeps its values, in another order. Takes a warpgroup.
 DEVICE void stage_fp8_row(const BatchedArgs& args, int expert, int row) {
+  const size_t index = expert * args.capacity + row;
+  const int thread = threadIdx.x % WARPGROUP;
+  const uint2* values = reinterpret_cast<const uint2*>(args.x) + index * HIDDEN_PIECES;
+  StagedRow& staged = args.staged(index);
+  uint2 held[ceil_div(HIDDEN_PIECES, WARPGROUP)];
+#pragma unroll
+  for (int piece = 0; piece < HIDDEN_PIECES; piece += WARPGROUP)
+    held[piece / WARPGROUP] = values[min(piece + thread, HIDDEN_PIECES - 1)];
+
   const float* scales = args.scales + expert * args.expert_stride + row * args.row_stride;
   uint32_t top = 0;  // magnitudes compare as integers
   for (int line = lane_index(); line < HIDDEN_LINES; line += WARP)
@@ -40,8 +49,13 @@ DEVICE void stage_fp8_row(const BatchedArgs& args, int expert, int row) {
     const float scale = line < HIDDEN_LINES ? scales[line * args.line_stride] : 1;
     return line < HIDDEN_LINES && fabsf(scale) < least ? least : scale;
   };
-  for (int line = lane_index(); line < HIDDEN_LINES; line += WARP)
-    args.staged(expert * args.capacity + row).factors[line] = scale_of(line) / scale_of(line + 1);
+  for (int line = thread; line < HIDDEN_LINES; line += WARPGROUP)
+    staged.factors[line] = scale_of(line) / scale_of(line + 1);
+
+#pragma unroll
+  for (int piece = 0; piece < HIDDEN_PIECES; piece += WARPGROUP)
+    if (piece + thread < HIDDEN_PIECES)
+      Fp8::store_piece<GateUp::CHUNKS>(staged.values, piece + thread, held[piece / WARPGROUP]);
 }
 
 // The grid's first row cuts the blocks, and each later one has an expert.
@@ -53,10 +67,9 @@ extern "C" __global__ void __launch_bounds__(SCAN_THREADS)
     return;
   }
   const int expert = blockIdx.y - 1, rows = args.rows(expert);
-  const int team = args.scales ? WARP : WARPGROUP;  // the threads that take a row
-  const int teams = gridDim.x * SCAN_THREADS / team;
-  for (int row = uniform((blockIdx.x * SCAN_THREADS + threadIdx.x) / team); row < rows;
-       row += teams) {
+  const int warpgroups = gridDim.x * SCAN_THREADS / WARPGROUP;
+  for (int row = uniform((blockIdx.x * SCAN_THREADS + threadIdx.x) / WARPGROUP); row < rows;
+       row += warpgroups) {
     if (args.scales)
       stage_fp8_row(args, expert, row);
     else

@@ -6,6 +6,7 @@
 // A round's items wait only for earlier tickets, so there is still no deadlock.
 class RoundScheduler {
   const Scratch& scratch;
+  const int* shifts;
   const int all_blocks, round_blocks;
   int first_block = 0, first_ticket = 0;
   PersistentScheduler round = current_round();
@@ -16,8 +17,11 @@ class RoundScheduler {
   DEVICE bool is_last_round() const { return first_block + round_blocks >= all_blocks; }
 
  public:
-  DEVICE RoundScheduler(const Scratch& scratch, int round_blocks)
-      : scratch(scratch), all_blocks(scratch.queue->blocks), round_blocks(round_blocks) {}
+  DEVICE RoundScheduler(const Scratch& scratch, const int* shifts, int round_blocks)
+      : scratch(scratch),
+        shifts(shifts),
+        all_blocks(scratch.queue->blocks),
+        round_blocks(round_blocks) {}
 
   // Tickets must come in rising order.
   DEVICE WorkItem operator[](int ticket) {
@@ -28,11 +32,13 @@ class RoundScheduler {
     WorkItem item = round[ticket - first_ticket];
     item.block += first_block;
     item.is_awaited = item.kind == DOWN && !is_last_round();
-
-    // The later kinds of item wait for stage 1.
-    if (const int reads = first_block * DOWN_ITEMS * (GATHERERS / WARP);
-        reads && item.kind == GATE_UP)
-      while (ld_acquire(&scratch.queue->reads_done) < reads) __nanosleep(64);
+    if (item.kind != STOP) item.call_row = item.first_row + shifts[item.block];
     return item;
+  }
+
+  // For the last item drawn. The later kinds of item wait for stage 1.
+  DEVICE bool may_start(const WorkItem& item) const {
+    const int reads = first_block * DOWN_ITEMS * (GATHERERS / WARP);
+    return !reads || item.kind != GATE_UP || ld_acquire(&scratch.queue->reads_done) >= reads;
   }
 };

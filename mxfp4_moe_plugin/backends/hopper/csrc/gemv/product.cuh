@@ -31,7 +31,7 @@ struct Tiling {
   static_assert(STEP <= GEMV_MAX_COLUMNS / CHUNK_COLUMNS / WARPS,
                 "two steps must fit in registers");
 
-  using PaddedRow = Row<SPLITS * STEP>;
+  using PaddedRow = Row<SPLITS * STEP, Matrix::CHUNKS>;
   using Parts = float4[SPLITS][HALF_TILE];
 };
 
@@ -116,8 +116,10 @@ class Product : Tiling<Matrix> {
 
   // Past the matrix's edge, the weights and the rows are both zero.
   DEVICE static Encoded read(const Job& job, int split, int index) {
-    if (Matrix::CHUNKS % STEP != 0 && split * STEP + index >= Matrix::CHUNKS) return {};
-    return band_of(job).from(split * STEP).load(index, job.tile % BAND_TILES);
+    const int first = split * STEP;
+    if (Matrix::CHUNKS % STEP != 0 && first + index >= Matrix::CHUNKS) return {};
+    const int scales_index = chunk_with_scales(first + index, Matrix::CHUNKS) - first;
+    return band_of(job).from(first).load(index, scales_index, job.tile % BAND_TILES);
   }
 
   DEVICE void load(int first, int count, int split, Burst& to) const {

@@ -8,10 +8,11 @@
 
 constexpr int WARPS = 16, THREADS = WARPS * WARP;
 
-// A row of CHUNKS chunks. Its size is an odd number of pieces, which spreads rows over the banks.
-template <int CHUNKS>
+// A row of CHUNKS chunks, of which the weights have USED_CHUNKS. Its size is an odd number of
+// pieces, which spreads rows over the banks.
+template <int CHUNKS, int USED_CHUNKS>
 struct Row {
-  static constexpr int PIECES = CHUNKS * CHUNK_COLUMNS / PIECE_COLUMNS;
+  static constexpr int PIECES = CHUNKS * CHUNK_PIECES;
 
   uint4 bf16[PIECES];
   uint4 e4m3[FP8 ? PIECES / 2 + 1 : 1];
@@ -34,8 +35,8 @@ struct Row {
   // Takes a warp, or for a long row a warpgroup.
   static constexpr int QUANTIZERS = PIECES > WARPGROUP ? WARPGROUP : WARP;
   DEVICE void quantize() {
-    quantize_row<PIECES, QUANTIZERS, 8>(
-        {reinterpret_cast<uint2*>(e4m3), &scale}, 0, [&](int piece) { return bf16[piece]; },
+    quantize_row<PIECES, USED_CHUNKS, QUANTIZERS, 8>(
+        {reinterpret_cast<uint32_t*>(e4m3), &scale}, 0, [&](int piece) { return bf16[piece]; },
         [&](uint32_t value) {
           value = __reduce_max_sync(ALL_LANES, value);
           if (QUANTIZERS == WARP) return value;
@@ -45,7 +46,7 @@ struct Row {
         });
   }
 };
-static_assert(sizeof(Row<1>) / PIECE_BYTES % 2 == 1, "two rows' pieces would share their banks");
+static_assert(sizeof(Row<1, 1>) / PIECE_BYTES % 2 == 1, "two rows' pieces would share their banks");
 
 // Takes the whole thread block. Each of the `count` rows has WIDTH pieces, and is padded with
 // zeros. The thread block's earlier `cp_async_16`s land too.

@@ -6,8 +6,10 @@
 //   early_expert(i)   for i under `early_experts()`, one that is sure to be read, or -1
 //   input(item)       stage 1's input, in which the item's rows are `input_row(item, index)`
 //   store_results()   takes a warpgroup's results of stage 2 from shared memory
+//   result_piece()    or says where one piece of them goes
 #pragma once
 #include "persistent/consumer.cuh"
+#include "persistent/feed.cuh"
 #include "persistent/producers.cuh"
 #include "persistent/scheduler.cuh"
 
@@ -50,7 +52,7 @@ DEVICE void run_both_stages(const Call& call) {
   if constexpr (MOVES_REGISTERS) setmaxnreg_dec<PRODUCER_REGISTERS>();
   PipelineState<STAGES> state;
   if (warp == SCHEDULER_WARP) {
-    if (lane_index() == 0) schedule(call, pipeline);
+    if (lane_index() == 0) feed_items(call, pipeline);
   } else if (warp == LOADER_WARP) {
     for (WorkItems items(pipeline); items.wait(); items.finish()) {
       const WorkItem& item = items.current();
@@ -59,8 +61,6 @@ DEVICE void run_both_stages(const Call& call) {
         load_weights(call.args.w13, pipeline, item, state);
       else if (item.kind == DOWN)
         load_weights(call.args.w2, pipeline, item, state);
-      else
-        pipeline.item_wanted.arrive();
     }
   } else {
     for (WorkItems items(pipeline); items.wait(); items.finish())

@@ -16,6 +16,9 @@ DEVICE constexpr int ns_above(int n) { return n < BLOCK_ROWS ? 1 + ns_above(next
 constexpr int NS = ns_above(0);
 static_assert(nth_n(NS) == BLOCK_ROWS, "the widest N holds a whole block");
 
+// So few rows' results leave straight from registers, which spares two barriers and a fence.
+constexpr int SCATTERED_ROWS = 16;
+
 template <class Call>
 class Consumer {
   const Call call;
@@ -34,16 +37,14 @@ class Consumer {
         own_band(warpgroup / BAND_WARPGROUPS) {}
 
   DEVICE void run() {
+    if (TAKES_TURNS) Turns{own_band}.begin();
     for (WorkItems items(pipeline); items.wait(); items.finish()) {
-      const WorkItem& item = items.current();
-      if (FP8 && uniform(item.kind) == QUANTIZE) quantize(item);
-      for (int band = uniform(item.first_band); band < uniform(item.end_band); band += PASS_BANDS) {
-        if (uniform(band + own_band < item.end_band && warpgroup != item.idle_warpgroup))
-          run_narrowest<1, NS>(uniform(item.rows), item, band + own_band);
-        else
-          skip(uniform(item.chunks()));
-      }
+      if (const WorkItem& item = items.current(); FP8 && uniform(item.kind) == QUANTIZE)
+        quantize(item);
+      else
+        multiply(item);
     }
+    if (TAKES_TURNS) Turns{own_band}.end();
     if (leads_warpgroup()) tma_store_wait_read();
   }
 
@@ -53,30 +54,43 @@ class Consumer {
     Block& block = scratch.blocks[item.block];
     const int rows = uniform(item.rows);
     wait_for_progress(block, block.rows * GATE_UP_PARTS);
-    for (int first = warp * WARP_ROWS; first < rows; first += CONSUMER_WARPS * WARP_ROWS)
+    // Any earlier, and one thread block would take several of these while others stood idle.
+    if (warp == 0) pipeline.item_wanted.arrive_as_warp();
+    if (const int first = warp * WARP_ROWS; first < rows) {
       quantize_intermediate(scratch, call.scratch_rows(),
                             item.first_row + min(first + lane_index() / LANES, rows - 1));
-    __syncwarp();
-    if (lane_index() == 0) red_add_release(&block.progress, rows);
+      red_add_release_as_warp(&block.progress, min(WARP_ROWS, rows - first));
+    }
   }
 
-  DEVICE void skip(int chunks) {
+  DEVICE void multiply(const WorkItem& item) {
+    const int first = uniform(item.first_band), end = uniform(item.end_band);
+    const bool works = first + own_band < end && uniform(warpgroup != item.idle_warpgroup);
+    if (works) run_narrowest<1, NS>(uniform(item.rows), item, first + own_band, end);
+    // The last pass may have a band only for the others.
+    if (!works || own_band > (end - first - 1) % PASS_BANDS) skip_pass(uniform(item.chunks()));
+  }
+
+  DEVICE void skip_pass(int chunks) {
 #pragma unroll 1
     for (; chunks > 0; chunks -= STEP_CHUNKS, state.advance()) {
       pipeline.steps.wait_full(state);
       pipeline.steps.release(state);
+      if (TAKES_TURNS) Turns{own_band}.take(), Turns{own_band}.pass();
     }
   }
 
   // N is a constant of the instruction, so bisect to the code for this block's size.
   template <int LOW, int HIGH>
-  DEVICE void run_narrowest(int rows, const WorkItem& item, int band) {
+  DEVICE void run_narrowest(int rows, const WorkItem& item, int band, int end_band) {
     if constexpr (LOW == HIGH) {
-      run_pass<nth_n(LOW)>(item, band);
+#pragma unroll 1
+      do run_pass<nth_n(LOW)>(item, band);
+      while ((band += PASS_BANDS) < end_band);
     } else if (constexpr int MIDDLE = (LOW + HIGH) / 2, N = nth_n(MIDDLE); rows <= N) {
-      run_narrowest<LOW, MIDDLE>(rows, item, band);
+      run_narrowest<LOW, MIDDLE>(rows, item, band, end_band);
     } else {
-      run_narrowest<MIDDLE + 1, HIGH>(rows, item, band);
+      run_narrowest<MIDDLE + 1, HIGH>(rows, item, band, end_band);
     }
   }
 
@@ -115,28 +129,53 @@ class Consumer {
 
   template <int N>
   DEVICE void store_gate_up(const WorkItem& item, int band, const Accumulators<N>& acc) {
-    const uint4* results = transpose<N, GateUpSlabs>(item, [&](int tile, int group, int) {
+    const auto result = [&](int tile, int group, int) {
       const float* four = &acc[tile][4 * group];
       return pack_bf16(activate(four[0], four[2]), activate(four[1], four[3]));
-    });
-    if (leads_warpgroup()) {
+    };
+    if constexpr (N <= SCATTERED_ROWS) {
+      scatter<N, GateUpSlabs>(item, result, [&](int row, int piece) {
+        return scratch.intermediate.at(call.scratch_rows(), item.first_row + row, slab_of(band),
+                                       piece);
+      });
+    } else if (const uint4* results = transpose<N, GateUpSlabs>(item, result); leads_warpgroup()) {
       store_slab(scratch.intermediate, call.scratch_rows(), item, slab_of(band), results);
       tma_store_wait_visible();
-      red_add_release(&scratch.blocks[item.block].progress, item.rows);
     }
   }
 
   template <int N>
   DEVICE void store_down(const WorkItem& item, int band, const Accumulators<N>& acc) {
-    const uint4* results = transpose<N, DownSlabs>(item, [&](int tile, int group, int lower) {
+    const auto result = [&](int tile, int group, int lower) {
       const float* two = &acc[tile][4 * group + 2 * lower];
       return pack_bf16(two[0], two[1]);
-    });
-    call.store_results(item, slab_of(band), results);
+    };
+    if constexpr (N <= SCATTERED_ROWS)
+      scatter<N, DownSlabs>(item, result, [&](int row, int piece) {
+        return call.result_piece(item, row, slab_of(band), piece);
+      });
+    else
+      call.store_results(item, slab_of(band), transpose<N, DownSlabs>(item, result));
   }
 
   DEVICE int slab_of(int band) const {
     return band * BAND_WARPGROUPS + warpgroup % BAND_WARPGROUPS;
+  }
+
+  // Each quad stores pieces of one row. `place` gives null for a piece that has none.
+  template <int N, class Layout, class Result, class Place>
+  DEVICE void scatter(const WorkItem& item, Result result, Place place) {
+    constexpr int TILE_PIECES = Layout::PIECES / WARPGROUP_TILES;
+#pragma unroll
+    for (int group = 0; group < N / 8; group++)
+#pragma unroll
+      for (int i = 0; i < WARP_TILES * TILE_PIECES; i++) {
+        const int tile = i / TILE_PIECES, part = i % TILE_PIECES,
+                  row = 8 * group + lane_index() / 4;
+        uint4* to = place(row, (4 * tile + warp % 4) * TILE_PIECES + part);
+        store_if(row < item.rows && (!BATCHED || to), &to->x + lane_index() % 4,
+                 movmatrix_trans(result(tile, group, part)));
+      }
   }
 
   // Puts the warpgroup's results in shared memory as token rows, laid out as in a slab.

@@ -8,6 +8,10 @@
 static_assert(BLOCK_ROWS % 8 == 0, "wgmma's N is a multiple of 8");
 static_assert(BLOCK_ROWS <= MAX_BLOCK_ROWS / 2 * WARP_TILES, "accumulators must fit in registers");
 
+// An FP8 step is short beside the work between steps. So two warpgroups take turns at the tensor
+// cores, which keeps them from doing that work at the same time.
+constexpr bool TAKES_TURNS = FP8 && WARP_TILES == 2;
+
 // They come in fours: two tokens for a thread's upper row, then the same two for its lower row.
 template <int N>
 using Accumulators = float[WARP_TILES][N / 2];
@@ -15,6 +19,7 @@ using Accumulators = float[WARP_TILES][N / 2];
 template <int N>
 class Multiplier {
   static constexpr int STEP_SLICES = STEP_CHUNKS * Format::SLICES;
+  static constexpr int STEP_PIECES = sizeof(TokenLines) / PIECE_BYTES;
   // Fragments that are decoded together. Few rows leave registers for more, and save fences.
   static constexpr int BATCH = !FP8 && WARP_TILES == 1 && N <= 16 ? 4 : 2;
 
@@ -36,16 +41,15 @@ class Multiplier {
     for (int chunk = 0; chunk < STEP_CHUNKS; chunk++)
 #pragma unroll
       for (int i = 0; i < WARP_TILES; i++)
-        // A missing chunk meets tokens that are zero, so any finite weights will do.
-        encoded[chunk][i] =
-            pipeline.weights[stage][own_band][chunk < chunks ? chunk : 0].read(tile(i));
+        encoded[chunk][i] = pipeline.weights[stage][own_band].read(chunk, chunks, tile(i));
   }
 
   // Multiplies the step that was read. Each batch is decoded while the one before it runs.
   DEVICE void start(int stage, int chunks) {
     if (__builtin_expect(has_rare_scales(0, WARP_TILES), 0)) take_rare_tiles(stage, chunks);
     acquire_for_async_proxy();  // the tokens came by cp.async
-    const uint64_t tokens = swizzled_descriptor(pipeline.tokens[stage]);
+    const uint64_t tokens =
+        swizzled_descriptor(shared_address(pipeline.tokens) / PIECE_BYTES + stage * STEP_PIECES);
     pin(acc);
 #pragma unroll
     for (int first = 0; first < STEP_SLICES * WARP_TILES; first += BATCH) {
@@ -56,6 +60,7 @@ class Multiplier {
         Format::decode(encoded[slice / Format::SLICES][i], slice % Format::SLICES, fragments[j]);
       }
       pin(fragments);
+      if (TAKES_TURNS && first == 0) Turns{own_band}.take();
       wgmma_fence();
 #pragma unroll
       for (int j = 0; j < BATCH; j++) {
@@ -64,6 +69,7 @@ class Multiplier {
         wgmma(acc[i], fragments[j], tokens + line * BLOCK_ROWS * LINE_PIECES + piece);
       }
       wgmma_commit();
+      if (TAKES_TURNS && first + BATCH == STEP_SLICES * WARP_TILES) Turns{own_band}.pass();
       wgmma_wait<1>();
     }
   }
@@ -134,9 +140,9 @@ class Multiplier {
     const int row = lane_index() % 8;
 #pragma unroll 1
     for (int slice = 0; slice < chunks * Format::SLICES; slice++) {
-      const Chunk& chunk = pipeline.weights[stage][own_band][slice / Format::SLICES];
       const Format::AnySlice weights(
-          chunk.read_as_first<Format::SLICES>(tile(index), slice % Format::SLICES), 0);
+          pipeline.weights[stage][own_band].read(slice / Format::SLICES, chunks, tile(index)),
+          slice % Format::SLICES);
       const int piece = slice % LINE_SLICES * SLICE_PIECES + lane_index() / 8 % SLICE_PIECES;
       const uint32_t tokens =
           shared_address(&pipeline.tokens[stage][slice / LINE_SLICES][row][piece ^ row]);

@@ -25,7 +25,12 @@ struct WorkItem {
   bool shares_weights;
   bool is_awaited = false;  // by a later block, which takes over its rows of the scratch
   short idle_warpgroup = -1;
+  int call_row = 0;  // in a batched call's x and output
 
+  // Of each row's GATE_UP_PARTS, if the item is of stage 1.
+  DEVICE int parts() const {
+    return idle_warpgroup < 0 ? (end_band - first_band) * BAND_WARPGROUPS : 1;
+  }
   DEVICE int chunks() const { return kind == GATE_UP ? GateUp::CHUNKS : Down::CHUNKS; }
 };
 
@@ -119,7 +124,6 @@ constexpr int FACTORS_APART = HIDDEN / 2;  // floats: they lie in rows of the ou
 struct InputRows {
   const uint4* start;
   const float* scales;  // FP8 only. With STEP_FACTORS, the first row's factors
-  int row_bytes;
 };
 
 // One thread sends a warpgroup's results from the epilogue's memory, while the next pass runs.

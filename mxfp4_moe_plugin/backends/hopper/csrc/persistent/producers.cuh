@@ -64,13 +64,13 @@ struct TokenSource {
   template <class Call>
   DEVICE TokenSource(const Call& call, const WorkItem& item, bool is_x, int row, int piece) {
     const Scratch& scratch = call.workspace.scratch;
-    pieces = (is_x ? HIDDEN_PIECES : INTERMEDIATE_PIECES) / LINE_CHUNKS;
+    pieces = is_x ? INPUT_BYTES / PIECE_BYTES : INTERMEDIATE_PIECES / LINE_CHUNKS;
     row_bytes = pieces * PIECE_BYTES, line_bytes = LINE_BYTES;
     scales = scratch.intermediate8.scales;
     const uint4* first;
     if (is_x) {
       const InputRows input = call.input(item);
-      first = input.start + piece, scales = input.scales, row_bytes = input.row_bytes;
+      first = input.start + piece, scales = input.scales, row_bytes = Call::INPUT_ROW_BYTES;
     } else if (FP8) {
       first = reinterpret_cast<uint4*>(scratch.intermediate8.values) + piece;
     } else {
@@ -91,7 +91,7 @@ DEVICE void gather_tokens(const Call& call, Pipeline& pipeline, const WorkItem& 
   static_assert(GATHERERS == 8 * LINE_PIECES);
   constexpr int OWN_ROWS = BLOCK_ROWS / 8;
   constexpr bool WHOLE_STEPS =
-      HIDDEN % (STEP_CHUNKS * CHUNK_COLUMNS) == 0 && Down::CHUNKS % STEP_CHUNKS == 0;
+      INPUT_BYTES % (STEP_LINES * LINE_BYTES) == 0 && Down::CHUNKS % STEP_CHUNKS == 0;
   const int thread = threadIdx.x - FIRST_GATHERER_WARP * WARP;
   const int piece = thread % LINE_PIECES, row = thread / LINE_PIECES;
   const int rows = uniform(item.rows), own_rows = ceil_div(rows - row, 8);
@@ -119,8 +119,7 @@ DEVICE void gather_tokens(const Call& call, Pipeline& pipeline, const WorkItem& 
   for (int i = 0; i < OWN_ROWS; i++) offsets[i] = source_row(8 * i + row) * source.row_bytes;
   pin(offsets);
   if (!is_x)
-    wait_for_progress(call.workspace.scratch.blocks[item.block],
-                      rows * (GATE_UP_PARTS + (FP8 ? CONSUMER_WARPS : 0)));
+    wait_for_progress(call.workspace.scratch.blocks[item.block], rows * (GATE_UP_PARTS + FP8));
   if (FP8 && !COMBINE_SCALES && !is_x) fetch_scales(pipeline.token_scales(item), source.scales, 1);
 
   const int steps = ceil_div(source.pieces, STEP_LINES * LINE_PIECES);

@@ -7,7 +7,7 @@
 DEVICE void quantize_token(const uint4* x, const Quantized& to, int row) {
   __shared__ uint32_t of_warp[WARP];
   const int warp = warp_index(), warpgroup = warp / 4;
-  quantize_row<HIDDEN_PIECES, WARPGROUP, 8>(
+  quantize_row<HIDDEN_PIECES, GateUp::CHUNKS, WARPGROUP, 8>(
       to, row, [&](int piece) { return x[row * HIDDEN_PIECES + piece]; },
       [&](uint32_t value) {
         of_warp[warp] = __reduce_max_sync(ALL_LANES, value);
@@ -26,7 +26,7 @@ constexpr int LANES_PER_INTERMEDIATE_ROW = INTERMEDIATE_PIECES <= 4 * PIECES_PER
 // Takes a whole warp, in groups of that many lanes.
 DEVICE void quantize_intermediate(const Scratch& scratch, int height, int row) {
   constexpr int LANES = LANES_PER_INTERMEDIATE_ROW;
-  quantize_row<INTERMEDIATE_PIECES, LANES, PIECES_PER_LANE>(
+  quantize_row<INTERMEDIATE_PIECES, Down::CHUNKS, LANES, PIECES_PER_LANE>(
       scratch.intermediate8, row,
       [&](int piece) { return *scratch.intermediate.at(height, row, piece); },
       [&](uint32_t value) {

@@ -11,7 +11,7 @@ class PersistentScheduler {
   static constexpr int GATE_UP_ITEMS = ceil_div(GateUp::BANDS, PASS_BANDS);  // per block
   // With FP8, a block is quantised about two waves of tickets before its stage 2.
   static constexpr int QUANTIZE_LEAD = FP8 ? ceil_div(256, DOWN_ITEMS) : 0;
-  static constexpr int QUANTIZE_ROWS = 2 * CONSUMER_WARPS * WARP / LANES_PER_INTERMEDIATE_ROW;
+  static constexpr int QUANTIZE_ROWS = CONSUMER_WARPS * WARP / LANES_PER_INTERMEDIATE_ROW;
   static constexpr int QUANTIZE_ITEMS = ceil_div(BLOCK_ROWS, QUANTIZE_ROWS);
   const Block* blocks;
   int block_count, whole_items, part_tickets, parts;
@@ -43,16 +43,21 @@ class PersistentScheduler {
     ticket -= part_tickets;
 
     if constexpr (FP8) {
-      const int lead = min(QUANTIZE_LEAD, block_count);
-      if (ticket < lead * QUANTIZE_ITEMS) return quantize(ticket % lead, ticket / lead);
-      ticket -= lead * QUANTIZE_ITEMS;
-      const int round = min(ticket / (DOWN_ITEMS + QUANTIZE_ITEMS), block_count - lead);
-      const int part = ticket % (DOWN_ITEMS + QUANTIZE_ITEMS) - DOWN_ITEMS;
-      if (lead + round < block_count && part >= 0) return quantize(lead + round, part);
+      // The first wave's blocks are ready together, so none of them should wait behind stage 2.
+      const int head = min(max(QUANTIZE_LEAD, first_wave()), block_count);
+      if (ticket < head * QUANTIZE_ITEMS)
+        return quantize(ticket / QUANTIZE_ITEMS, ticket % QUANTIZE_ITEMS);
+      ticket -= head * QUANTIZE_ITEMS;
+      const int later = max(0, ticket - max(0, head - QUANTIZE_LEAD) * DOWN_ITEMS);
+      const int round = min(later / (DOWN_ITEMS + QUANTIZE_ITEMS), block_count - head);
+      const int part = later % (DOWN_ITEMS + QUANTIZE_ITEMS) - DOWN_ITEMS;
+      if (head + round < block_count && part >= 0) return quantize(head + round, part);
       ticket -= round * QUANTIZE_ITEMS;
     }
     return ticket < block_count * DOWN_ITEMS ? down(ticket) : WorkItem{STOP};
   }
+
+  DEVICE bool may_start(const WorkItem&) const { return true; }
 
  private:
   DEVICE WorkItem item_of(WorkKind kind, int index, int first_band, int end_band) const {
@@ -66,11 +71,10 @@ class PersistentScheduler {
     return item_of(GATE_UP, index / GATE_UP_ITEMS, band, min(band + PASS_BANDS, GateUp::BANDS));
   }
 
+  DEVICE int first_wave() const { return min(block_count, gridDim.x / GATE_UP_ITEMS); }
+
   // The first wave's blocks start together, and the largest, which come first, end last.
-  DEVICE int nth_to_finish(int n) const {
-    const int first_wave = min(block_count, gridDim.x / GATE_UP_ITEMS);
-    return n < first_wave ? first_wave - 1 - n : n;
-  }
+  DEVICE int nth_to_finish(int n) const { return n < first_wave() ? first_wave() - 1 - n : n; }
 
   DEVICE WorkItem quantize(int n, int part) const {
     WorkItem item = item_of(QUANTIZE, nth_to_finish(n), 0, 0);
@@ -102,23 +106,3 @@ class PersistentScheduler {
     return item;
   }
 };
-
-// Runs in one thread.
-template <class Call>
-DEVICE void schedule(const Call& call, Pipeline& pipeline) {
-  int* next_ticket = &call.workspace.scratch.queue->next_ticket;
-  int ticket = atomicAdd(next_ticket, 1);
-  typename Call::Scheduler scheduler = call.scheduler();
-  PipelineState<ITEM_STAGES> state;
-  for (int phase = 0;; ticket = atomicAdd(next_ticket, 1)) {
-    const WorkItem item = scheduler[ticket];
-    if (item.kind != STOP && item.rows <= 0) continue;
-    pipeline.item_ring.wait_empty(state);
-    pipeline.items[state.stage] = item;
-    pipeline.item_ring.full[state.stage].arrive();
-    if (item.kind == STOP) return;
-    state.advance();
-    pipeline.item_wanted.wait(phase);
-    phase ^= 1;
-  }
-}

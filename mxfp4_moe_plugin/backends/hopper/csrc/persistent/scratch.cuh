@@ -16,11 +16,16 @@ struct Slabs {
   static constexpr int PIECES = WIDTH;  // in a row of a slab
   uint4* base;
 
-  DEVICE static int swizzle(int row, int piece) { return piece ^ row % (PIECES < 8 ? PIECES : 8); }
+  DEVICE static uint32_t swizzle(uint32_t row, uint32_t piece) {
+    return piece ^ row % (PIECES < 8 ? PIECES : 8);
+  }
 
   // The workspace is bounded, so 32 bits are enough for an offset.
+  DEVICE uint4* at(uint32_t rows, uint32_t row, uint32_t slab, uint32_t piece) const {
+    return base + ((slab * rows + row) * PIECES + swizzle(row, piece));
+  }
   DEVICE uint4* at(uint32_t rows, uint32_t row, uint32_t piece) const {
-    return base + ((piece / PIECES * rows + row) * PIECES + swizzle(row, piece % PIECES));
+    return at(rows, row, piece / PIECES, piece % PIECES);
   }
 };
 
@@ -40,7 +45,7 @@ struct alignas(16) Block {
   short expert;
   bool has_siblings;  // other blocks of the same expert
   int first_row, rows;
-  int progress;  // each warpgroup of stage 1, then each warp that quantises, adds its item's rows
+  int progress;  // stage 1 adds 1 for each part of each row, and then quantising for each row
 };
 constexpr int GATE_UP_PARTS = GateUp::BANDS * BAND_WARPGROUPS;  // of each row
 

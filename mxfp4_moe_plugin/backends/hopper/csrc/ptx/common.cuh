@@ -28,6 +28,14 @@ DEVICE bool leads_warpgroup() { return threadIdx.x % WARPGROUP == 0; }
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 DEVICE int warp_index() { return uniform(threadIdx.x / WARP); }
 
+// To global memory, and without a branch, for the same reason.
+DEVICE void store_if(bool is_wanted, uint32_t* to, uint32_t word) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"(int(is_wanted)),
+      "l"(to), "r"(word)
+      : "memory");
+}
+
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 template <class T>

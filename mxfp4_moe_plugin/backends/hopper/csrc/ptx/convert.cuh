@@ -33,6 +33,17 @@ DEVICE uint32_t prmt(uint32_t low, uint32_t high, uint32_t selectors) {
   return bytes;
 }
 
+// The bits of `ones` that MASK names, and the others of `zeros`. Written in C++, it takes two
+// instructions.
+template <uint32_t MASK>
+DEVICE uint32_t select_bits(uint32_t ones, uint32_t zeros) {
+  uint32_t bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(bits) : "r"(ones), "r"(zeros), "n"(MASK));
+  return bits;
+}
+
+DEVICE uint32_t rotate_left(uint32_t word, int bits) { return __funnelshift_l(word, word, bits); }
+
 DEVICE float2 unpack_bf16(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
 }
@@ -52,6 +63,14 @@ DEVICE uint32_t scale_bf16(uint32_t pair, uint32_t factors) {
       : "=r"(product)
       : "r"(pair), "r"(factors), "n"(HALF));
   return product;
+}
+
+// Flushing subnormals changes no result here, and halves the instructions.
+DEVICE float fast_sigmoid(float x) {
+  constexpr float LOG2_E = 1.44269504f;
+  x *= -LOG2_E;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 DEVICE float fast_tanh(float x) {

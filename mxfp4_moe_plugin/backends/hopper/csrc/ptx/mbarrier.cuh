@@ -29,6 +29,27 @@ struct Mbarrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
   }
+  // Whether the phase has ended, or does so within about that time.
+  DEVICE bool ends_within(int phase, int nanoseconds) {
+    int has_ended;
+    asm volatile(
+        "{.reg .pred done; mbarrier.try_wait.parity.shared.b64 done, [%1], %2, %3;"
+        " selp.b32 %0, 1, 0, done;}"
+        : "=r"(has_ended)
+        : "r"(shared_address(this)), "r"(phase), "r"(nanoseconds)
+        : "memory");
+    return has_ended;
+  }
+  DEVICE bool has_ended(int phase) {
+    int has_ended;
+    asm volatile(
+        "{.reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2;"
+        " selp.b32 %0, 1, 0, done;}"
+        : "=r"(has_ended)
+        : "r"(shared_address(this)), "r"(phase)
+        : "memory");
+    return has_ended;
+  }
   DEVICE void wait(int phase) {
     asm volatile(
         "{.reg .pred done; retry: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"

@@ -38,6 +38,12 @@ DEVICE void stmatrix_trans(uint32_t row, const uint32_t (&from)[4]) {
                : "memory");
 }
 
+// Transposes a matrix of 8 rows by one piece, of which each lane holds a word.
+DEVICE uint32_t movmatrix_trans(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 #define DEFINE_MMA(name, shape_and_types)                                  \
   DEVICE void name(float* acc, const uint32_t (&a)[4], uint2 b) {          \
     asm("mma.sync.aligned." shape_and_types                                \

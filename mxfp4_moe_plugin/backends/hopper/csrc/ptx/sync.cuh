@@ -19,6 +19,24 @@ DEVICE void warpgroup_sync(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(WARPGROUP) : "memory");
 }
 
+// Two warpgroups take turns, starting with the first. They use the next two named barriers.
+struct Turns {
+  const int own;
+
+  DEVICE void take() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(3 + own), "n"(2 * WARPGROUP) : "memory");
+  }
+  DEVICE void pass() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(4 - own), "n"(2 * WARPGROUP) : "memory");
+  }
+  DEVICE void begin() const {
+    if (own == 1) pass();
+  }
+  DEVICE void end() const {
+    if (own == 0) take();
+  }
+};
+
 // Makes ordinary writes to shared memory visible to wgmma and TMA.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -35,6 +53,16 @@ DEVICE void acquire_for_async_proxy() {
 
 DEVICE void red_add_release(int* counter, int amount) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+// Once for the warp, after all its lanes' writes. See `Mbarrier::arrive_as_warp`.
+DEVICE void red_add_release_as_warp(int* counter, int amount) {
+  __syncwarp();
+  asm volatile(
+      "{.reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF;"
+      " @chosen red.release.gpu.global.add.s32 [%0], %1;}" ::"l"(counter),
+      "r"(amount)
+      : "memory");
 }
 
 DEVICE int ld_acquire(const int* counter) {

@@ -14,9 +14,13 @@ DEVICE void wgmma_wait() {
 }
 
 // Describes rows of 128 bytes whose pieces are XORed with `row % 8`. Add pieces to move along.
-DEVICE uint64_t swizzled_descriptor(const void* rows) {
-  constexpr uint64_t SWIZZLE_128B = 1ull << 62, EIGHT_ROWS_APART = (1024ull >> 4) << 32;
-  return SWIZZLE_128B | EIGHT_ROWS_APART | shared_address(rows) / PIECE_BYTES;
+DEVICE uint64_t swizzled_descriptor(uint32_t first_piece) {
+  constexpr uint32_t SWIZZLE_128B = 1 << 30, EIGHT_ROWS_APART = 1024 / PIECE_BYTES;
+  uint64_t descriptor;  // in C++, all the arithmetic before this would widen to 64 bits
+  asm("mov.b64 %0, {%1, %2};"
+      : "=l"(descriptor)
+      : "r"(first_piece), "n"(SWIZZLE_128B | EIGHT_ROWS_APART));
+  return descriptor;
 }
 
 // Keeps the compiler from moving the register's reads and writes across a wgmma fence or wait.

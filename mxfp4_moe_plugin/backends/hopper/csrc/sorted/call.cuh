@@ -14,6 +14,7 @@ struct Workspace {
 
 struct SortedCall {
   using Scheduler = PersistentScheduler;
+  static constexpr int INPUT_ROW_BYTES = INPUT_BYTES;
   const KernelArgs& args;
   const Workspace& workspace;
 
@@ -28,12 +29,15 @@ struct SortedCall {
 
   DEVICE InputRows input(const WorkItem&) const {
     const uint4* start = FP8 ? reinterpret_cast<uint4*>(workspace.x8.values) : args.x;
-    return {start, workspace.x8.scales, HIDDEN * Format::BYTES};
+    return {start, workspace.x8.scales};
   }
   DEVICE int input_row(const WorkItem& item, int index) const {
     return workspace.token_of_row[item.first_row + index];
   }
 
+  DEVICE uint4* result_piece(const WorkItem& item, int row, int slab, int piece) const {
+    return workspace.partial.at(scratch_rows(), item.first_row + row, slab, piece);
+  }
   DEVICE void store_results(const WorkItem& item, int slab, const uint4* results) const {
     if (leads_warpgroup()) store_slab(workspace.partial, scratch_rows(), item, slab, results);
   }
