@@ -73,7 +73,12 @@ def test_hopper_blocks_of_other_sizes(precision):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "shape",
-    [Shape(12, 2880, 2880, has_bias=True), Shape(40, 8192, 1408), Shape(3, 96, 8192)],
+    [
+        Shape(12, 2880, 2880, has_bias=True),
+        Shape(40, 8192, 1408),
+        Shape(3, 96, 8192),
+        Shape(3, 896, 832),  # FP8 pairs chunks, and these are padded to an odd number
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])

@@ -28,7 +28,7 @@ struct Fp8 {
   template <int CHUNKS>
   DEVICE static void store_piece(uint32_t* row, uint32_t piece, uint2 values) {
     uint32_t run = piece / 2;
-    const bool is_paired = CHUNKS % 2 == 0 || run / 4 != CHUNKS - 1;
+    const bool is_paired = int(run) < CHUNKS / 2 * 8;  // an odd last chunk and padding are not
     if (is_paired) run ^= (run ^ run >> 2) % 2 * 5;
     uint32_t* to = row + run / 4 * 16 + piece % 2 * 4 + run % 4;
     to[0] = values.x, to[8] = values.y;

@@ -11,7 +11,7 @@ static_assert(TILE_ROWS == 16 && CHUNK_COLUMNS == 64, "the decoders know only th
 
 constexpr int CHUNK_PIECES = CHUNK_COLUMNS / PIECE_COLUMNS;  // of a row in bf16
 
-// One thread's part of a chunk.
+// One thread's part of a chunk, with the scales of `chunk_with_scales`.
 struct Encoded {
   uint4 codes;
   uint32_t scales;  // bytes: the upper row's two blocks, then the lower row's two
@@ -48,7 +48,7 @@ struct alignas(16) Band {
 
   DEVICE Chunk& operator[](int chunk) { return reinterpret_cast<Chunk*>(bytes)[chunk]; }
 
-  // A chunk past the `chunks` that there are meets tokens that are zero, so any weights will do.
+  // A chunk past `chunks` meets tokens that are zero, so any finite weights will do.
   DEVICE Encoded read(int chunk, int chunks, int tile) {
     const int existing = chunk < chunks ? chunk : 0;
     return {

@@ -2,9 +2,11 @@
 //
 //   args, workspace   hold `w13` and `w2`, and the `scratch`
 //   scratch_rows()    the height of the scratch
-//   scheduler()       a `Scheduler`, which turns tickets into work items
+//   scheduler()       a `Scheduler`, which turns tickets into work items, and says when each
+//                     `may_start`
 //   early_expert(i)   for i under `early_experts()`, one that is sure to be read, or -1
-//   input(item)       stage 1's input, in which the item's rows are `input_row(item, index)`
+//   input(item)       stage 1's input, in which the item's rows are `input_row(item, index)`,
+//                     each of INPUT_ROW_BYTES
 //   store_results()   takes a warpgroup's results of stage 2 from shared memory
 //   result_piece()    or says where one piece of them goes
 #pragma once

@@ -16,7 +16,7 @@ DEVICE constexpr int ns_above(int n) { return n < BLOCK_ROWS ? 1 + ns_above(next
 constexpr int NS = ns_above(0);
 static_assert(nth_n(NS) == BLOCK_ROWS, "the widest N holds a whole block");
 
-// So few rows' results leave straight from registers, which spares two barriers and a fence.
+// Up to this N, results leave straight from registers, which spares two barriers and a fence.
 constexpr int SCATTERED_ROWS = 16;
 
 template <class Call>
@@ -173,8 +173,8 @@ class Consumer {
         const int tile = i / TILE_PIECES, part = i % TILE_PIECES,
                   row = 8 * group + lane_index() / 4;
         uint4* to = place(row, (4 * tile + warp % 4) * TILE_PIECES + part);
-        store_if(row < item.rows && (!BATCHED || to), &to->x + lane_index() % 4,
-                 movmatrix_trans(result(tile, group, part)));
+        store_word_if(row < item.rows && (!BATCHED || to), to, lane_index() % 4,
+                      movmatrix_trans(result(tile, group, part)));
       }
   }
 

@@ -10,7 +10,7 @@ static_assert(BLOCK_ROWS <= MAX_BLOCK_ROWS / 2 * WARP_TILES, "accumulators must 
 
 // An FP8 step is short beside the work between steps. So two warpgroups take turns at the tensor
 // cores, which keeps them from doing that work at the same time.
-constexpr bool TAKES_TURNS = FP8 && WARP_TILES == 2;
+constexpr bool TAKES_TURNS = FP8 && CONSUMER_WARPS == 2 * 4;
 
 // They come in fours: two tokens for a thread's upper row, then the same two for its lower row.
 template <int N>

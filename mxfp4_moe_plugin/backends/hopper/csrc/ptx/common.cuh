@@ -28,12 +28,13 @@ DEVICE bool leads_warpgroup() { return threadIdx.x % WARPGROUP == 0; }
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 DEVICE int warp_index() { return uniform(threadIdx.x / WARP); }
 
-// To global memory, and without a branch, for the same reason.
-DEVICE void store_if(bool is_wanted, uint32_t* to, uint32_t word) {
-  asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"(int(is_wanted)),
-      "l"(to), "r"(word)
-      : "memory");
+// Into a piece of global memory. A branch would make the code around it look divergent.
+DEVICE void store_word_if(bool is_wanted, uint4* piece, int index, uint32_t word) {
+  const size_t address = reinterpret_cast<size_t>(piece) + index * sizeof(word);
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}"
+               :
+               : "r"(int(is_wanted)), "l"(address), "r"(word)
+               : "memory");
 }
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }

@@ -19,7 +19,8 @@ DEVICE void warpgroup_sync(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(WARPGROUP) : "memory");
 }
 
-// Two warpgroups take turns, starting with the first. They use the next two named barriers.
+// Two warpgroups take turns, starting with the first. They use the named barriers of a third
+// and a fourth warpgroup, so those must not sync.
 struct Turns {
   const int own;
 
