@@ -88,6 +88,7 @@ def plan_trials(
     )
     for geometry in dict.fromkeys(workload.geometry for workload in workloads):
         own = [workload for workload in workloads if workload.geometry == geometry]
+        own.sort(key=lambda each: each.tokens)  # a large call leaves the clock low for a while
         copies = copies_needed(min(work_of(each).weight_bytes for each in own), rig.l2_bytes)
         kind = BatchedTrial if own[0].capacity else Trial
         trials += [kind(rig, each, geometry, own, copies, with_top_k) for each in implementations]

@@ -62,6 +62,12 @@ def test_the_smallest_batch_decides_the_number_of_copies():
     assert trial_of(GEOMETRIES["e257_i256"], [1, 512], H100_SIZED).copies == 4
 
 
+def test_small_calls_are_timed_before_large_ones_of_any_routing():
+    workloads = choose_workloads([TINY], [20, 1], ["uniform", "skewed"])
+    (trial,) = benchmark.plan_trials(CPU, workloads, choose_implementations("bf16", ["none"]))
+    assert [measurement.workload.tokens for measurement in trial(Mock())] == [1, 1, 20, 20]
+
+
 def test_the_default_run_fits_an_h100_at_once():
     trials = benchmark.plan_trials(H100_SIZED, choose_workloads(), choose_implementations("bf16"))
     assert len(trials) == 12
