@@ -111,7 +111,7 @@ def show(name: str, model: torch.nn.Module, baselines: dict[str, Baseline]) -> N
 def main(name: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.bfloat16, experts_implementation="eager"
+        name, dtype=torch.bfloat16, experts_implementation="eager", use_kernels=False
     )
     layers = [layer.block_sparse_moe.experts for layer in model.model.layers]
     baselines = {"the original": record(model, tokenizer)}

@@ -28,7 +28,7 @@ START_TIMEOUT_S = 1800
 
 def original_logprobs(model: str, tokens: list[int]) -> torch.Tensor:
     network = AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.bfloat16, experts_implementation="eager"
+        model, dtype=torch.bfloat16, experts_implementation="eager", use_kernels=False
     )
     ids = torch.tensor(tokens)
     with torch.no_grad():

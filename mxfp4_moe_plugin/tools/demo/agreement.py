@@ -58,8 +58,9 @@ def compare(
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
+    # By default transformers may swap layers for kernels from the hub, which are no reference.
     model = AutoModelForCausalLM.from_pretrained(
-        decoded_checkpoint, dtype=torch.float32, experts_implementation="eager"
+        decoded_checkpoint, dtype=torch.float32, experts_implementation="eager", use_kernels=False
     )
     prefill, decode = [], []
     for completion in completions:
