@@ -50,8 +50,8 @@ struct Fp8 {
   // Hopper's mma.sync has no FP8 of its own.
   DEVICE static void mma(float* acc, const Fragment& weights, uint2 tokens) {
 #pragma unroll
-    for (int shift = 0; shift < 32; shift += 16) {
-      const auto widen = [&](uint32_t four) { return fp8_to_fp16(four >> shift); };
+    for (int half = 0; half < 2; half++) {
+      const auto widen = [&](uint32_t four) { return fp8_to_fp16(half_of(four, half)); };
       mma_fp16(acc, {widen(weights[0]), widen(weights[1]), widen(weights[2]), widen(weights[3])},
                {widen(tokens.x), widen(tokens.y)});
     }

@@ -76,9 +76,10 @@ struct StoredBand {
   DEVICE const uint32_t* scales(int chunk) const { return &codes(chunk)[tiles * WARP].x; }
   DEVICE StoredBand from(int chunk) const { return {start + chunk * tiles * TILE_BYTES, tiles}; }
 
-  DEVICE Encoded load(int chunk, int scales_chunk, int tile) const {
+  // The scales are those of chunk `chunk + to_scales`.
+  DEVICE Encoded load(int chunk, int tile, int to_scales = 0) const {
     return {__ldcs(codes(chunk) + tile * WARP + lane_index()),
-            __ldcs(scales(scales_chunk) + tile * (WARP / 4) + lane_index() / 4)};
+            __ldcs(from(to_scales).scales(chunk) + tile * (WARP / 4) + lane_index() / 4)};
   }
 };
 

@@ -76,7 +76,7 @@ DEVICE void multiply(StoredBand band, int first_tile, int first_chunk, const Row
       if (!exists(i)) continue;
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++)
-        encoded[i][tile] = band.from(first).load(i * STRIDE, i * STRIDE, first_tile + tile);
+        encoded[i][tile] = band.from(first).load(i * STRIDE, first_tile + tile);
     }
 #pragma unroll
     for (int i = 0; i < BURST; i++)

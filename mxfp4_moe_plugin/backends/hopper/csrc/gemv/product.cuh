@@ -118,8 +118,11 @@ class Product : Tiling<Matrix> {
   DEVICE static Encoded read(const Job& job, int split, int index) {
     const int first = split * STEP;
     if (Matrix::CHUNKS % STEP != 0 && first + index >= Matrix::CHUNKS) return {};
-    const int scales_index = chunk_with_scales(first + index, Matrix::CHUNKS) - first;
-    return band_of(job).from(first).load(index, scales_index, job.tile % BAND_TILES);
+    // Without an odd last chunk, every other chunk is as far from its scales. So a step's loads
+    // can share two addresses.
+    const int alike = first + (Matrix::CHUNKS % 2 ? index : index % 2);
+    const int to_scales = chunk_with_scales(alike, Matrix::CHUNKS) - alike;
+    return band_of(job).from(first).load(index, job.tile % BAND_TILES, to_scales);
   }
 
   DEVICE void load(int first, int count, int split, Burst& to) const {

@@ -20,6 +20,13 @@ DEVICE uint16_t pack_fp8(float low, float high) {
   return pair;
 }
 
+// Unlike a shift, this costs no instruction: a conversion can read either half.
+DEVICE uint16_t half_of(uint32_t word, int index) {
+  uint16_t low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  return index ? high : low;
+}
+
 DEVICE uint32_t fp8_to_fp16(uint16_t pair) {
   uint32_t wide;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
