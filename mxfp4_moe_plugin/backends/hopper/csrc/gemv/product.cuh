@@ -118,8 +118,8 @@ class Product : Tiling<Matrix> {
   DEVICE static Encoded read(const Job& job, int split, int index) {
     const int first = split * STEP;
     if (Matrix::CHUNKS % STEP != 0 && first + index >= Matrix::CHUNKS) return {};
-    // Without an odd last chunk, every other chunk is as far from its scales. So a step's loads
-    // can share two addresses.
+    // If all chunks are paired, the distance to the scales depends only on a chunk's parity. So a
+    // step's scales need only two addresses.
     const int alike = first + (Matrix::CHUNKS % 2 ? index : index % 2);
     const int to_scales = chunk_with_scales(alike, Matrix::CHUNKS) - alike;
     return band_of(job).from(first).load(index, job.tile % BAND_TILES, to_scales);
