@@ -15,7 +15,7 @@ from mxfp4_moe_plugin.layouts.hopper import CHUNK_COLUMNS
 
 _DIRECT_MAX_TOKENS = 8  # one MMA's worth, so no expert is read twice
 # With more weights to read, the sorted plan's steadier loading repays its launches.
-_GEMV_MAX_WEIGHTS = {"bf16": 450e6, "fp8": 240e6}
+_GEMV_MAX_WEIGHTS = {"bf16": 450e6, "fp8": 150e6}
 _DIRECT_MAX_WEIGHTS = 240e6
 _DIRECT_FULL_HIDDEN = 7168  # with fewer columns, its `down` has too few thread blocks for the SMs
 

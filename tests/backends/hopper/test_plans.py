@@ -82,6 +82,15 @@ def test_what_the_gemv_plan_cannot_hold_takes_another(intermediate, sms):
     assert "the gemv kernel" in backend.why_not_plan(plan)
 
 
+@pytest.mark.parametrize(
+    ("precision", "tokens", "kernel"),
+    [("bf16", 2, "gemv"), ("fp8", 1, "gemv"), ("fp8", 2, "sorted")],
+)
+def test_fp8_leaves_the_gemv_plan_sooner(precision, tokens, kernel):
+    gpt_oss = LayerSpec(Shape(128, 2880, 2880, has_bias=True), 128, H200, precision)
+    assert Defaults(gpt_oss).choose(tokens, top_k=4).choices["kernel"] == kernel
+
+
 def test_a_batched_row_too_short_to_stage_fp8_in_is_refused():
     layer = LayerSpec(Shape(4, 32, 64), 4, H200, "fp8", batched=True)
     with pytest.raises(ValueError, match="hidden size of at least 64; use bf16"):
