@@ -128,6 +128,13 @@ def autotune_flashinfer(call: Callable[[], object], tokens: Iterable[int]) -> No
     bucket_of = import_module("flashinfer.fused_moe.utils").make_hybrid_bucket_mapper(_MAX_TOKENS)
     with autotune(tune_mode=True, tuning_buckets=tuple(map(bucket_of, tokens))):
         call()
+    # It passes over tactics that fail, and its untuned one is up to 2.7 times slower.
+    stats = import_module("flashinfer.autotuner").AutoTuner.get().stats
+    if stats.tuned_op_successful_configs != stats.tuned_op_total_configs:
+        raise RuntimeError(
+            "FlashInfer's autotuner could time no tactic for some sizes; "
+            "FLASHINFER_LOGGING_LEVEL=debug logs why"
+        )
 
 
 def kernel_of(forward: Any) -> str:

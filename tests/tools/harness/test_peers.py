@@ -1,12 +1,13 @@
 """vLLM's real layer on the CPU trial platform. Its kernels need a GPU, so ours stand in."""
 
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 
 from mxfp4_moe_plugin import Activation, Experts
 from mxfp4_moe_plugin.tools.harness.implementations import PEERS
+from mxfp4_moe_plugin.tools.harness.peers import autotune_flashinfer
 from mxfp4_moe_plugin.tools.harness.workloads import Geometry, choose_workloads
 from mxfp4_moe_plugin.tools.layer_bench import benchmark
 from mxfp4_moe_plugin.tools.layer_bench.trial import Trial
@@ -88,3 +89,27 @@ def test_a_peer_that_cannot_run_here_gives_vllms_reason(monkeypatch):
     (result,) = benchmark.run(CPU, workloads, peers, jobs=1, timeout=600, progress=messages.append)
     assert result.us is None and "MARLIN" in result.failure and "support" in result.failure
     assert "Traceback" in messages[-1]
+
+
+@on_fresh_cpu
+def test_flashinfer_is_not_timed_if_its_autotuner_could_time_nothing():
+    import flashinfer.autotuner as autotuner
+
+    class Unbuilt(autotuner.TunableRunner):
+        def get_valid_tactics(self, inputs, profile):
+            return [0, 1]
+
+        def forward(self, inputs, tactic=-1, **_):
+            if tactic >= 0:
+                raise RuntimeError("nvcc failed")
+
+    def call():
+        config, x = autotuner.TuningConfig(), torch.zeros(4, 8)
+        autotuner.AutoTuner.get().choose_one("gemm", [Unbuilt()], config, [x])
+
+    with (
+        patch("vllm.utils.flashinfer.autotune", autotuner.autotune),  # a no-op without nvcc
+        patch("torch.cuda.is_current_stream_capturing", return_value=False),
+        pytest.raises(RuntimeError, match="could time no tactic"),
+    ):
+        autotune_flashinfer(call, [4])
