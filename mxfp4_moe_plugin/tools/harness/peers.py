@@ -130,7 +130,7 @@ def autotune_flashinfer(call: Callable[[], object], tokens: Iterable[int]) -> No
         call()
     # It passes over tactics that fail, and its untuned one is up to 2.7 times slower.
     stats = import_module("flashinfer.autotuner").AutoTuner.get().stats
-    if stats.tuned_op_successful_configs != stats.tuned_op_total_configs:
+    if stats.failed_tactics and stats.tuned_op_successful_configs != stats.tuned_op_total_configs:
         raise RuntimeError(
             "FlashInfer's autotuner could time no tactic for some sizes; "
             "FLASHINFER_LOGGING_LEVEL=debug logs why"

@@ -1,5 +1,6 @@
 """vLLM's real layer on the CPU trial platform. Its kernels need a GPU, so ours stand in."""
 
+from contextlib import nullcontext
 from unittest.mock import Mock, patch
 
 import pytest
@@ -91,25 +92,33 @@ def test_a_peer_that_cannot_run_here_gives_vllms_reason(monkeypatch):
     assert "Traceback" in messages[-1]
 
 
+@pytest.mark.parametrize("working", [set(), {1}], ids=["none works", "one works"])
 @on_fresh_cpu
-def test_flashinfer_is_not_timed_if_its_autotuner_could_time_nothing():
-    import flashinfer.autotuner as autotuner
+def test_flashinfer_is_timed_only_if_its_autotuner_could_time_a_tactic(working):
+    from flashinfer import autotuner
 
-    class Unbuilt(autotuner.TunableRunner):
+    class Gemm(autotuner.TunableRunner):
         def get_valid_tactics(self, inputs, profile):
             return [0, 1]
 
         def forward(self, inputs, tactic=-1, **_):
-            if tactic >= 0:
-                raise RuntimeError("nvcc failed")
+            return None
+
+    def time_tactic(tuner, runner, inputs, tactic, *args, **options):
+        if tactic not in working:
+            raise RuntimeError("nvcc failed")
+        return 1.0
 
     def call():
         config, x = autotuner.TuningConfig(), torch.zeros(4, 8)
-        autotuner.AutoTuner.get().choose_one("gemm", [Unbuilt()], config, [x])
+        chosen.append(autotuner.AutoTuner.get().choose_one("gemm", [Gemm()], config, [x])[1])
 
+    chosen = []
     with (
         patch("vllm.utils.flashinfer.autotune", autotuner.autotune),  # a no-op without nvcc
         patch("torch.cuda.is_current_stream_capturing", return_value=False),
-        pytest.raises(RuntimeError, match="could time no tactic"),
+        patch.object(autotuner.AutoTuner, "_profile_single_kernel", time_tactic),  # needs a GPU
+        nullcontext() if working else pytest.raises(RuntimeError, match="could time no tactic"),
     ):
         autotune_flashinfer(call, [4])
+    assert chosen == [1 if working else -1]
