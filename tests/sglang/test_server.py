@@ -108,6 +108,8 @@ def serve_and_update(server, tmp_path, backend):
     )
     assert server.plans().startswith(f"backend {backend}, precision bf16, 17 experts")
     assert "shared expert fused; plugin" in server.plans()
+    router = "our top-k" if backend == "hopper" else "SGLang's (ours is for the hopper backend)"
+    assert f"mxfp4_moe router: {router}" in server.log.read_text()
     assert "Online mxfp4_moe quantization" not in server.log.read_text()
     assert agreement_with(CHECKPOINT, server, tmp_path).holds
 

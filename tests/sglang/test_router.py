@@ -1,0 +1,165 @@
+"""Our top-k inside SGLang's routing. Off a GPU, each rule's reading in Python stands in for it."""
+
+import functools
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from mxfp4_moe_plugin.backends.reference import ReferenceBackend
+from mxfp4_moe_plugin.core.routing import Routing, RoutingRule
+from tests.backends.hopper.test_router import RULES, by_hand, random_inputs, top_k_of
+from tests.sglang.blocks import assert_block_matches, inputs, moe_block
+from tests.sglang.checkpoints import Checkpoint
+from tests.sglang.engines import FUSE, load_model, logged, own_folder, start
+from tests.sglang.test_scaling import PLATFORMS, pretend
+from tests.sglang.worker import in_sglang
+
+MODELS = ("deepseek-v3", "deepseek-v3-fused", "kimi-k3", "gpt-oss", "qwen2")
+
+
+@dataclass
+class TopKInPython:
+    rule: RoutingRule
+    calls: int = 0
+
+    def __call__(self, logits, bias):
+        self.calls += 1
+        biases = None if bias is None else bias.tolist()
+        rows = [by_hand(self.rule, row, biases) for row in logits.tolist()]
+        ids = torch.tensor([list(row) for row in rows], dtype=torch.int32)
+        return Routing(torch.tensor([list(row.values()) for row in rows]), ids)
+
+
+def stock_config(rule, bias, **changes):
+    from sglang.srt.configs.shared_experts import SharedExpertsConfig
+    from sglang.srt.layers.moe.topk import TopKConfig
+
+    shared = SharedExpertsConfig(num_fused_shared_experts=rule.slots - rule.top_k)
+    config = TopKConfig(rule.slots, renormalize=rule.renormalize, shared_experts=shared, layer_id=1)
+    if bias is not None:  # as DeepSeek's block has it on CUDA
+        config.use_grouped_topk, config.correction_bias = True, bias
+        config.num_expert_group, config.topk_group = rule.groups, rule.kept_groups
+        config.routed_scaling_factor = rule.scale
+        config.apply_routed_scaling_factor_on_output = True
+    return replace(config, **changes)
+
+
+@contextmanager
+def taken_block(folder, *flags, platform="cuda", kernel=TopKInPython):
+    """Yields DeepSeek's block, its weights, and what was logged as its router was taken."""
+    checkpoint = Checkpoint()
+    config = start(checkpoint.write(folder), *flags)
+    from mxfp4_moe_plugin.sglang import router
+
+    with ExitStack() as stack, torch.no_grad():
+        pretend(stack, **PLATFORMS[platform])
+        block = moe_block(load_model(config))
+        stand_ins = {"HopperBackend": ReferenceBackend, "_top_k": lambda rule, *_: kernel(rule)}
+        with mock.patch.multiple(router, **stand_ins), logged() as log:
+            router.take_routers([(block, block.experts)])
+        yield block, checkpoint.decoded, log.text
+
+
+@in_sglang
+def test_only_plain_routers_have_a_rule(tmp_path):
+    start(Checkpoint().write_config(tmp_path))
+    from mxfp4_moe_plugin.sglang.router import rule_of
+
+    for rule in (RULES[name] for name in MODELS):
+        assert rule_of(stock_config(rule, random_inputs(rule, 1)[1]), rule.experts) == rule
+    rule = RULES["deepseek-v3"]
+    bias = random_inputs(rule, 1)[1]
+    others = [
+        stock_config(rule, bias, use_grouped_topk=False, scoring_func="sqrtsoftplus"),
+        stock_config(rule, bias, custom_routing_function=torch.topk),
+        stock_config(rule, bias.bfloat16()),
+        stock_config(rule, bias[1:]),
+        stock_config(replace(rule, shared_weight=1.0), None),  # a softmax
+    ]
+    assert [rule_of(config, rule.experts) for config in others] == [None] * 5
+
+
+@pytest.mark.parametrize("flags", [(), (FUSE,)], ids=["separate", "fused"])
+@pytest.mark.parametrize("platform", ["cuda", "cpu"], ids=["router scales", "model scales"])
+@in_sglang
+def test_the_block_gives_the_same_output_on_our_top_k(tmp_path, platform, flags):
+    with taken_block(tmp_path, *flags, platform=platform) as (block, weights, log):
+        assert "mxfp4_moe router: our top-k" in log
+        ours = block.topk.topk_config.mxfp4_moe_top_k
+        ours.calls = 0
+        assert_block_matches(block, weights)
+        assert ours.calls == 2  # the block's, and the reference's choice of experts
+
+
+@in_sglang(ranks=2)
+def test_expert_parallel_ranks_add_the_fused_shared_expert_once(tmp_path):
+    flags = "--tp-size=2", "--ep-size=2", FUSE
+    with taken_block(own_folder(tmp_path), *flags) as (block, weights, _):
+        assert block.topk.topk_config.mxfp4_moe_top_k.rule.shared_weight == 1
+        assert_block_matches(block, weights)
+
+
+@pytest.mark.parametrize("fault", [{"scale": 2.0}, {"kept_groups": 1}, {"shared_weight": 0.4}])
+@in_sglang
+def test_a_top_k_that_differs_from_sglangs_is_not_taken(tmp_path, fault):
+    def faulty(rule):
+        return mock.Mock(rule=rule, side_effect=TopKInPython(replace(rule, **fault)))
+
+    with taken_block(tmp_path, FUSE, kernel=faulty) as (block, weights, log):
+        assert "differs from SGLang's" in log and "ours failed its check" in log
+        assert not hasattr(block.topk.topk_config, "mxfp4_moe_top_k")
+        assert_block_matches(block, weights)
+
+
+@in_sglang
+def test_calls_that_our_kernel_was_not_made_for_are_sglangs(tmp_path):
+    with taken_block(tmp_path) as (block, _, _), logged() as log:
+        from sglang.srt.layers.moe import topk
+
+        x, config = inputs(), block.topk.topk_config
+        logits, ours = block.gate(x), config.mxfp4_moe_top_k
+        select, ours.calls = functools.partial(topk.select_experts, x, logits, config), 0
+        select(dynamic_expert_bias=config.correction_bias.expand_as(logits))
+        with mock.patch.object(topk, "topk_ids_logical_to_physical", lambda ids, *_, **__: ids):
+            select(expert_location_dispatch_info=SimpleNamespace(ep_dispatch_algorithm="fake"))
+        with mock.patch.object(config, "top_k", 1):
+            assert select().topk_ids.shape == (len(x), 1)
+        assert ours.calls == 0
+        select()
+        assert ours.calls == 1
+    assert log.text.count("the rule has changed since start-up") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("model", MODELS)
+@in_sglang
+def test_it_picks_sglangs_experts(tmp_path, model, device):
+    start(Checkpoint().write_config(tmp_path), device=device)
+    from sglang.srt.layers.moe import topk
+
+    from mxfp4_moe_plugin.sglang.router import routes_alike
+
+    rule, tokens, real = RULES[model], 512, 500
+    logits, bias = random_inputs(rule, tokens, torch.float32)
+    config, top_k = stock_config(rule, bias), top_k_of(rule)
+    assert routes_alike(top_k, config, logits.device)
+    assert not routes_alike(top_k_of(replace(rule, scale=1.1 * rule.scale)), config, logits.device)
+
+    is_clear = rule.is_clear(logits, bias)
+    logits[0] = logits[-1] = torch.nan
+    is_clear[0] = is_clear[real:] = False
+    options = {"layer_id": 1, "num_token_non_padded": logits.new_tensor(real, dtype=torch.int32)}
+    theirs = Routing(*topk.select_experts(logits, logits, config, **options)[:2])
+    config.mxfp4_moe_top_k = spy = mock.Mock(rule=rule, side_effect=top_k)
+    ours = Routing(*topk.select_experts(logits, logits, config, **options)[:2])
+
+    spy.assert_called_once()
+    assert torch.equal(ours.ids[real:], theirs.ids[real:])
+    assert len(ours.ids[0].unique()) == rule.slots
+    dense = (routing.dense(rule.experts + 1)[is_clear] for routing in (ours, theirs))
+    torch.testing.assert_close(*dense, rtol=2**-7, atol=0)
