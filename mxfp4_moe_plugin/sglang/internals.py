@@ -66,7 +66,7 @@ _NAMES = {
         "reduce_results use_presharded_weights uses_expert_location weight_loader_fused with_bias"
     ),
     "sglang.srt.layers.moe.fused_moe_triton.layer": "fuse_routed_scaling_factor_in_topk",
-    SELECT_EXPERTS: "dynamic_expert_bias expert_location_dispatch_info",
+    SELECT_EXPERTS: "dynamic_expert_bias",
     f"{_MOE}.topk": "ep_dispatch_algorithm fused_shared_expert_weight routing_simulation_enabled",
     f"{_MOE}.topk:TopKConfig": (
         "allow_routed_experts_capture apply_routed_scaling_factor_on_output correction_bias "
@@ -153,13 +153,6 @@ def finalize_at_once(block: Any) -> None:
 def fuses_its_router(block: Any) -> bool:
     """Kimi-K3's has kernels that join the gate and the top-k."""
     return hasattr(block, "_routing_contract_ok")
-
-
-def replaces_the_bias(options: dict[str, Any]) -> bool:
-    """Whether a call of SELECT_EXPERTS has a bias for each token, or fakes an even load."""
-    placement = options.get("expert_location_dispatch_info")
-    is_fake = placement is not None and placement.ep_dispatch_algorithm == "fake"
-    return is_fake or options.get("dynamic_expert_bias") is not None
 
 
 def has_whole_shared_expert(block: Any) -> bool:

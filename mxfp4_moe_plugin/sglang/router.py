@@ -15,6 +15,7 @@ from sglang.srt.layers.moe import topk
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopKConfig
 from sglang.srt.layers.moe.utils import has_per_rank_fused_shared_slots
+from sglang.srt.runtime_context import get_exec, get_parallel
 
 from mxfp4_moe_plugin.adapter.router_check import choose_alike
 from mxfp4_moe_plugin.backends.hopper.backend import HopperBackend
@@ -69,8 +70,10 @@ def _take(block: Any, experts: FusedMoE) -> str:
     layer, routers = method.dispatcher.layer, [m for m in block.children() if type(m) is topk.TopK]
     if not isinstance(method.dispatcher.backend, HopperBackend):
         return "SGLang's (ours is for the hopper backend)"
-    if topk.routing_simulation_enabled():
+    if topk.routing_simulation_enabled() or get_exec().moe.ep_dispatch_algorithm == "fake":
         return "SGLang's (it simulates the routing)"
+    if layer.batch_invariant:  # compiled batch sizes would keep SGLang's, which rounds otherwise
+        return "SGLang's (inference is deterministic)"
     if len(routers) != 1 or internals.fuses_its_router(block):
         return f"SGLang's ({type(block).__name__} routes in its own way)"
     config = routers[0].topk_config
@@ -78,6 +81,8 @@ def _take(block: Any, experts: FusedMoE) -> str:
         return "SGLang's (it is not a plain softmax or sigmoid)"
     if reason := TopK.why_not(rule):
         return f"SGLang's ({reason})"
+    if rule.scoring == "sigmoid" and get_parallel().attn_dp_size > 1 and not method.exchange:
+        return "SGLang's (it masks DP attention's padding in the same launch)"
 
     top_k = _top_k(rule, layer.gpu, method.settings.cache_dir)
     if not routes_alike(top_k, config, layer.device):
@@ -109,7 +114,7 @@ def select_experts(
 ) -> Any:
     """Around SGLang's. The kernel has the rule compiled in, whereas SGLang reads it each time."""
     top_k = None if torch.compiler.is_compiling() else getattr(topk_config, "mxfp4_moe_top_k", None)
-    if top_k and not internals.replaces_the_bias(options):
+    if top_k and options.get("dynamic_expert_bias") is None:
         if rule_of(topk_config, router_logits.shape[-1]) == top_k.rule:
             topk_config = _using(top_k, topk_config)
         else:

@@ -1,20 +1,21 @@
 """Our top-k inside SGLang's routing. Off a GPU, each rule's reading in Python stands in for it."""
 
 import functools
+import os
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 
 from mxfp4_moe_plugin.backends.reference import ReferenceBackend
 from mxfp4_moe_plugin.core.routing import Routing, RoutingRule
 from tests.backends.hopper.test_router import RULES, by_hand, random_inputs, top_k_of
 from tests.sglang.blocks import assert_block_matches, inputs, moe_block
 from tests.sglang.checkpoints import Checkpoint
-from tests.sglang.engines import FUSE, load_model, logged, own_folder, start
+from tests.sglang.engines import FUSE, load_model, logged, own_folder, rank, start
 from tests.sglang.test_scaling import PLATFORMS, pretend
 from tests.sglang.worker import in_sglang
 
@@ -115,6 +116,27 @@ def test_a_top_k_that_differs_from_sglangs_is_not_taken(tmp_path, fault):
         assert_block_matches(block, weights)
 
 
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--ep-dispatch-algorithm=fake", "it simulates the routing"),
+        ("--enable-deterministic-inference --attention-backend=triton", "is deterministic"),
+    ],
+)
+@in_sglang
+def test_some_modes_keep_sglangs(tmp_path, flags, reason):
+    with taken_block(tmp_path, *flags.split()) as (block, _, log):
+        assert reason in log
+        assert not hasattr(block.topk.topk_config, "mxfp4_moe_top_k")
+
+
+@in_sglang(ranks=2)
+def test_gathered_dp_attention_keeps_sglangs(tmp_path):
+    with taken_block(own_folder(tmp_path), "--tp-size=2", "--attn-dp-size=2") as (block, _, log):
+        assert rank() > 0 or "it masks DP attention's padding" in log
+        assert not hasattr(block.topk.topk_config, "mxfp4_moe_top_k")
+
+
 @in_sglang
 def test_calls_that_our_kernel_was_not_made_for_are_sglangs(tmp_path):
     with taken_block(tmp_path) as (block, _, _), logged() as log:
@@ -124,8 +146,6 @@ def test_calls_that_our_kernel_was_not_made_for_are_sglangs(tmp_path):
         logits, ours = block.gate(x), config.mxfp4_moe_top_k
         select, ours.calls = functools.partial(topk.select_experts, x, logits, config), 0
         select(dynamic_expert_bias=config.correction_bias.expand_as(logits))
-        with mock.patch.object(topk, "topk_ids_logical_to_physical", lambda ids, *_, **__: ids):
-            select(expert_location_dispatch_info=SimpleNamespace(ep_dispatch_algorithm="fake"))
         with mock.patch.object(config, "top_k", 1):
             assert select().topk_ids.shape == (len(x), 1)
         assert ours.calls == 0
@@ -134,32 +154,57 @@ def test_calls_that_our_kernel_was_not_made_for_are_sglangs(tmp_path):
     assert log.text.count("the rule has changed since start-up") == 1
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["cuda"])
+@in_sglang
+def test_compiled_code_traces_sglangs_whole(tmp_path):
+    with taken_block(tmp_path, FUSE, platform="cpu") as (block, _, _):
+        x, ours, compiled = inputs(), block.topk.topk_config.mxfp4_moe_top_k, CompileCounter()
+        logits = block.gate(x)
+        expected, ours.calls = Routing(*block.topk.forward_native(x, logits)[:2]), 0
+        del os.environ["TORCHDYNAMO_DISABLE"]  # this process is the test's own
+        with torch._dynamo.config.patch(disable=False):
+            route = torch.compile(block.topk.forward_native, fullgraph=True, backend=compiled)
+            got = Routing(*route(x, logits)[:2])
+        assert (compiled.frame_count, ours.calls) == (1, 0)
+        ids = ours.rule.experts + 1
+        torch.testing.assert_close(got.dense(ids), expected.dense(ids), rtol=2**-6, atol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("model", MODELS)
 @in_sglang
 def test_it_picks_sglangs_experts(tmp_path, model, device):
     start(Checkpoint().write_config(tmp_path), device=device)
     from sglang.srt.layers.moe import topk
 
+    from mxfp4_moe_plugin.sglang import guards
     from mxfp4_moe_plugin.sglang.router import routes_alike
 
+    guards.install()  # as loading a model would
     rule, tokens, real = RULES[model], 512, 500
-    logits, bias = random_inputs(rule, tokens, torch.float32)
-    config, top_k = stock_config(rule, bias), top_k_of(rule)
+    kernel = top_k_of if device == "cuda" else TopKInPython
+    made = random_inputs(rule, tokens, torch.float32)
+    logits, bias = (None if each is None else each.to(device) for each in made)
+    config, top_k = stock_config(rule, bias, torch_native=device == "cpu"), kernel(rule)
     assert routes_alike(top_k, config, logits.device)
-    assert not routes_alike(top_k_of(replace(rule, scale=1.1 * rule.scale)), config, logits.device)
+    assert not routes_alike(kernel(replace(rule, scale=1.1 * rule.scale)), config, logits.device)
 
-    is_clear = rule.is_clear(logits, bias)
-    logits[0] = logits[-1] = torch.nan
-    is_clear[0] = is_clear[real:] = False
-    options = {"layer_id": 1, "num_token_non_padded": logits.new_tensor(real, dtype=torch.int32)}
-    theirs = Routing(*topk.select_experts(logits, logits, config, **options)[:2])
-    config.mxfp4_moe_top_k = spy = mock.Mock(rule=rule, side_effect=top_k)
-    ours = Routing(*topk.select_experts(logits, logits, config, **options)[:2])
+    def route(logits, config):
+        count = logits.new_tensor(real, dtype=torch.int32)
+        chosen = topk.select_experts(logits, logits, config, layer_id=1, num_token_non_padded=count)
+        return Routing(*chosen[:2])
 
-    spy.assert_called_once()
-    assert torch.equal(ours.ids[real:], theirs.ids[real:])
-    assert len(ours.ids[0].unique()) == rule.slots
-    dense = (routing.dense(rule.experts + 1)[is_clear] for routing in (ours, theirs))
-    torch.testing.assert_close(*dense, rtol=2**-7, atol=0)
+    hooked = replace(config)
+    hooked.mxfp4_moe_top_k = spy = mock.Mock(rule=rule, side_effect=top_k)
+    for typed in (logits, logits.bfloat16()):
+        is_clear = rule.is_clear(typed, bias)
+        spoilt = typed.clone()
+        spoilt[0] = spoilt[-1] = torch.nan
+        is_clear[0] = is_clear[real:] = False
+        ours, theirs = route(spoilt, hooked), route(spoilt, config)
+
+        assert is_clear.any()
+        assert torch.equal(ours.ids[real:], theirs.ids[real:])
+        assert len(ours.ids[0].unique()) == rule.slots
+        dense = (routing.dense(rule.experts + 1)[is_clear] for routing in (ours, theirs))
+        torch.testing.assert_close(*dense, rtol=2**-7, atol=0)
+    assert spy.call_count == 2

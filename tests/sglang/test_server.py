@@ -216,6 +216,7 @@ def test_gpt_oss(tmp_path):
     with launch("sglang", folder, [*flags, f"--admin-api-key={key}"], variables, log) as run:
         server, new = replace(run.wait_until_ready(900), key=key), replace(model, seed=1)
         assert server.plans().startswith("backend hopper, precision bf16, 8 experts")
+        assert "mxfp4_moe router: our top-k" in log.read_text()
         assert agreement_with(model, server, tmp_path).holds
         update = {"model_path": str(new.write(tmp_path / "new"))}
         assert server.request("/update_weights_from_disk", update)["success"]
