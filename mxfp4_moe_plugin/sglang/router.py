@@ -78,31 +78,39 @@ def _take(block: Any, experts: FusedMoE) -> str:
         return f"SGLang's ({type(block).__name__} routes in its own way)"
     config = routers[0].topk_config
     if not (rule := rule_of(config, method.loader.routed_experts)):
-        return "SGLang's (it is not a plain softmax or sigmoid)"
+        return "SGLang's (ours lacks its kind of scoring, bias or fused shared experts)"
     if reason := TopK.why_not(rule):
         return f"SGLang's ({reason})"
     if rule.scoring == "sigmoid" and get_parallel().attn_dp_size > 1 and not method.exchange:
         return "SGLang's (it masks DP attention's padding in the same launch)"
 
     top_k = _top_k(rule, layer.gpu, method.settings.cache_dir)
-    if not routes_alike(top_k, config, layer.device):
+    if not routes_alike(top_k, config, torch.empty(0).to(layer.device, experts.params_dtype)):
         rank_logger().warning("mxfp4_moe: our top-k differs from SGLang's; please report this")
         return "SGLang's (ours failed its check)"
     config.mxfp4_moe_top_k = top_k
     return "our top-k"
 
 
-def routes_alike(top_k: TopK, config: TopKConfig, device: torch.device) -> bool:
-    """Each goes through all that SGLang does to a top-k's result."""
+def routes_alike(top_k: TopK, config: TopKConfig, like: torch.Tensor) -> bool:
+    """Each goes through all that SGLang does to a top-k's result.
+
+    A gate's logits are float32 or `like` the model's tensors, and we have a kernel for each.
+    """
 
     def route(config: TopKConfig, logits: torch.Tensor) -> Routing:
         return Routing(*topk.select_experts(logits, logits, config, layer_id=config.layer_id)[:2])
 
+    def theirs(logits: torch.Tensor) -> Routing:
+        return route(config, logits.float())  # it would compile a kernel for each type
+
     config = replace(config, allow_routed_experts_capture=False)
-    ours, theirs = (functools.partial(route, each) for each in (_using(top_k, config), config))
-    like = torch.empty(0, dtype=torch.float32, device=device)
+    ours = functools.partial(route, _using(top_k, config))
     with get_global_expert_distribution_recorder().disable_this_region():  # this is no load
-        return choose_alike(ours, theirs, top_k.rule, config.correction_bias, like)
+        return all(
+            choose_alike(ours, theirs, top_k.rule, config.correction_bias, each)
+            for each in (like.float(), like)
+        )
 
 
 def select_experts(

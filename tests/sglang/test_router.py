@@ -116,6 +116,21 @@ def test_a_top_k_that_differs_from_sglangs_is_not_taken(tmp_path, fault):
         assert_block_matches(block, weights)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@in_sglang
+def test_the_kernel_for_each_type_of_logits_is_compared(tmp_path, dtype):
+    def faulty(rule):
+        right, wrong = TopKInPython(rule), TopKInPython(replace(rule, scale=2.0))
+
+        def top_k(logits, bias):
+            return (wrong if logits.dtype == dtype else right)(logits, bias)
+
+        return mock.Mock(rule=rule, side_effect=top_k)
+
+    with taken_block(tmp_path, kernel=faulty) as (_, _, log):
+        assert "ours failed its check" in log
+
+
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
@@ -185,8 +200,8 @@ def test_it_picks_sglangs_experts(tmp_path, model, device):
     made = random_inputs(rule, tokens, torch.float32)
     logits, bias = (None if each is None else each.to(device) for each in made)
     config, top_k = stock_config(rule, bias, torch_native=device == "cpu"), kernel(rule)
-    assert routes_alike(top_k, config, logits.device)
-    assert not routes_alike(kernel(replace(rule, scale=1.1 * rule.scale)), config, logits.device)
+    assert routes_alike(top_k, config, logits.bfloat16())
+    assert not routes_alike(kernel(replace(rule, scale=1.1 * rule.scale)), config, logits)
 
     def route(logits, config):
         count = logits.new_tensor(real, dtype=torch.int32)
