@@ -197,8 +197,7 @@ def test_it_picks_sglangs_experts(tmp_path, model, device):
     guards.install()  # as loading a model would
     rule, tokens, real = RULES[model], 512, 500
     kernel = top_k_of if device == "cuda" else TopKInPython
-    made = random_inputs(rule, tokens, torch.float32)
-    logits, bias = (None if each is None else each.to(device) for each in made)
+    logits, bias = random_inputs(rule, tokens, torch.float32)
     config, top_k = stock_config(rule, bias, torch_native=device == "cpu"), kernel(rule)
     assert routes_alike(top_k, config, logits.bfloat16())
     assert not routes_alike(kernel(replace(rule, scale=1.1 * rule.scale)), config, logits)
