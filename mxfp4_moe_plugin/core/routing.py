@@ -9,8 +9,8 @@ _ROUNDING = 2**-7  # of a biased score, which an engine may hold in bf16
 
 
 class Routing(NamedTuple):
-    weights: torch.Tensor  # float32 [tokens, slots]
-    ids: torch.Tensor  # int32 [tokens, slots]
+    weights: torch.Tensor  # float32 [tokens, top_k]
+    ids: torch.Tensor  # int32 [tokens, top_k]
 
     def dense(self, experts: int) -> torch.Tensor:
         """`[tokens, experts]`, so that the order of the slots does not show."""
@@ -34,11 +34,6 @@ class RoutingRule:
     has_bias: bool = False
     groups: int = 1
     kept_groups: int = 1
-    shared_weight: float | None = None  # of one more slot, for the expert after the routed ones
-
-    @property
-    def slots(self) -> int:
-        return self.top_k + (self.shared_weight is not None)
 
     def is_clear(self, logits: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """For each token, whether rounding cannot change its experts."""

@@ -28,11 +28,11 @@ from mxfp4_moe_plugin.checkpoint.scheme import METHOD
 from mxfp4_moe_plugin.checkpoint.tensors import refuse_missing
 from mxfp4_moe_plugin.core.errors import UsageError, unimplemented
 from mxfp4_moe_plugin.core.settings import Settings
-from mxfp4_moe_plugin.sglang import internals, options, router, scaling, stock
+from mxfp4_moe_plugin.sglang import internals, options, scaling, stock
 from mxfp4_moe_plugin.sglang.block_check import Block, check_blocks
 from mxfp4_moe_plugin.sglang.dense import DecodedLinearMethod
 from mxfp4_moe_plugin.sglang.loading import keep_mimos_scales, take_over_gpt_oss
-from mxfp4_moe_plugin.sglang.method import Mxfp4MoeMethod
+from mxfp4_moe_plugin.sglang.method import Mxfp4MoeMethod, rank_logger
 from mxfp4_moe_plugin.sglang.stock_layer import NO_UPDATES, HandedLayer
 
 Outcome = tuple[bool, str]  # of an update: whether it succeeded, and a message
@@ -70,7 +70,6 @@ def install() -> None:
     HookRegistry.register(internals.UPDATE_FROM_RANKS, _update_in_part, HookType.AROUND)
     HookRegistry.register(internals.UPDATE_FROM_IPC, _update_in_part, HookType.AROUND)
     HookRegistry.register(internals.END_UPDATE, _end_update, HookType.AROUND)
-    HookRegistry.register(internals.SELECT_EXPERTS, router.select_experts, HookType.AROUND)
     HookRegistry.apply_hooks()
 
 
@@ -178,9 +177,9 @@ def _check_blocks(prepare: Callable[[Any], None], runner: Any) -> None:
     prepare(runner)
     if (served := _served.get(runner.model)) is None:
         return
-    with runner.model_context():
-        router.take_routers(served.blocks)
-        if served.is_verified or not internals.SGLANG.is_tested():
+    rank_logger().info("mxfp4_moe router: SGLang's")
+    if served.is_verified or not internals.SGLANG.is_tested():
+        with runner.model_context():
             check_blocks(served.blocks, served.config.dtype)
     parallel = get_parallel()
     if (

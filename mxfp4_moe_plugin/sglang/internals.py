@@ -28,7 +28,6 @@ UPDATE_FROM_DISK = f"{_UPDATER}.update_weights_from_disk"
 UPDATE_FROM_RANKS = f"{_UPDATER}.load_weights_from_distributed"
 UPDATE_FROM_IPC = f"{_UPDATER}.update_weights_from_ipc"
 END_UPDATE = f"{_UPDATER}.end_weight_update"
-SELECT_EXPERTS = f"{_MOE}.topk.select_experts"
 
 # What VERIFY_QUANTIZATION says of a method that is not on its own lists.
 _NOT_ON_ROCM = "quantization is currently not supported in ROCm."
@@ -66,13 +65,7 @@ _NAMES = {
         "reduce_results use_presharded_weights uses_expert_location weight_loader_fused with_bias"
     ),
     "sglang.srt.layers.moe.fused_moe_triton.layer": "fuse_routed_scaling_factor_in_topk",
-    SELECT_EXPERTS: "dynamic_expert_bias",
-    f"{_MOE}.topk": "ep_dispatch_algorithm fused_shared_expert_weight routing_simulation_enabled",
-    f"{_MOE}.topk:TopKConfig": (
-        "allow_routed_experts_capture apply_routed_scaling_factor_on_output correction_bias "
-        "custom_routing_function layer_id num_expert_group num_shared_topk_slots renormalize "
-        "routed_scaling_factor scoring_func top_k topk_group use_grouped_topk"
-    ),
+    "sglang.srt.layers.moe.topk:TopKConfig": "apply_routed_scaling_factor_on_output renormalize",
     "sglang.srt.layers.moe.utils": "_moe_runner_backend_explicitly_set",
     f"{_MOE}.utils:get_deepep_output_dtype": "dispatcher_output_dtype _dispatcher_output_dtype",
     f"{_MOE}.ep_moe.layer:DeepEPMoE": "deprecate_flag",
@@ -148,11 +141,6 @@ def finalize_at_once(block: Any) -> None:
     """Kimi-K3 would expect FlashInfer's output."""
     if hasattr(block, "_defer_moe_finalize"):
         block._defer_moe_finalize = False
-
-
-def fuses_its_router(block: Any) -> bool:
-    """Kimi-K3's has kernels that join the gate and the top-k."""
-    return hasattr(block, "_routing_contract_ok")
 
 
 def has_whole_shared_expert(block: Any) -> bool:

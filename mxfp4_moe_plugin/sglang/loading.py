@@ -125,7 +125,7 @@ class Arrivals(ABC):
 
     @property
     def receiver(self) -> Receiver:
-        return Receiver(self._stored, self.routed_experts, self.take)
+        return Receiver(self._stored, self._routed_experts, self.take)
 
     def abandon(self) -> None:
         """Forget whatever a failed update has left."""
@@ -144,20 +144,20 @@ class Arrivals(ABC):
 
     def _places(self) -> Iterator[tuple[int, int]]:
         """Each of this rank's experts, as its id in the checkpoint and its local index."""
-        for expert_id in range(self.routed_experts + self._layer.num_fused_shared_experts):
+        for expert_id in range(self._routed_experts + self._layer.num_fused_shared_experts):
             yield from (
                 (expert_id, local) for local in internals.local_experts_of(self._layer, expert_id)
             )
 
     def _make_loader(self, expert_id: int) -> ExpertLoader:
         stored, shard = self._stored, (self._layer.moe_tp_rank, self._layer.moe_tp_size)
-        if expert_id < self.routed_experts:
+        if expert_id < self._routed_experts:
             return ExpertLoader(stored, {0: expert_id}, *shard)
         shared_prefix = stored.prefix.removesuffix("experts") + "shared_experts"
         return ExpertLoader(stored, {}, *shard, shared_prefix)
 
     @property
-    def routed_experts(self) -> int:
+    def _routed_experts(self) -> int:
         """In the checkpoint. Models give a fused shared expert the next id."""
         placement = self._layer.uses_expert_location and get_global_expert_location_metadata()
         return int(

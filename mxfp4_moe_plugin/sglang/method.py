@@ -40,7 +40,7 @@ def rank_logger() -> logging.Logger:
 
 
 class Mxfp4MoeMethod(FusedMoEMethodBase):
-    """Loads, checks, packs and runs one layer. SGLang dispatches, scales and sums across ranks.
+    """Loads, checks, packs and runs one layer. SGLang routes, scales and sums across ranks.
 
     Without a runner, SGLang hands it local expert ids, with -1 for other ranks' and for padding.
     A fused shared expert is simply the last expert, which the router gives to every token.

@@ -17,7 +17,6 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
 from mxfp4_moe_plugin.adapter.block_check import trial_input
-from mxfp4_moe_plugin.adapter.router_check import are_close, choose_alike
 from mxfp4_moe_plugin.backends.hopper.backend import HopperBackend
 from mxfp4_moe_plugin.backends.hopper.router import GATE_MAX_TOKENS, Gate, TopK
 from mxfp4_moe_plugin.core.routing import Routing, RoutingRule
@@ -25,6 +24,9 @@ from mxfp4_moe_plugin.vllm import internals
 from mxfp4_moe_plugin.vllm.runner import Mxfp4MoeRunner
 
 logger = init_logger("vllm.mxfp4_moe")
+
+_TRIAL_TOKENS = 1024  # among DeepSeek-V3's experts, only about a fifth have no near tie
+_TOLERANCE = 0.02  # of a row's relative L2 error: a few roundings to bf16
 
 _top_k, _gate = functools.cache(TopK), functools.cache(Gate)  # once for all equal layers
 
@@ -79,7 +81,7 @@ def _take(runner: MoERunner, may_change: bool) -> str:
 
     gate, weights = _gate(*runner.gate.weight.shape, layer.gpu, cache), runner.gate.weight
     x = trial_input(GATE_MAX_TOKENS - 1, weights.shape[1], like)
-    if not are_close(gate(x, weights), runner.gate(x)[0]):
+    if not _are_close(gate(x, weights), runner.gate(x)[0]):
         logger.warning_once("mxfp4_moe: our gate differs from vLLM's; please report this")
         return "our top-k"
     use_gate(runner.gate, gate)
@@ -95,11 +97,17 @@ def use_gate(module: GateLinear, gate: Gate) -> None:
 
 
 def routes_alike(top_k: TopK, router: Any, like: torch.Tensor) -> bool:
-    def theirs(logits: torch.Tensor) -> Routing:
-        return Routing(*internals.compute_routing(router, logits))
+    rule, bias = top_k.rule, _bias(router)
+    logits = trial_input(_TRIAL_TOKENS, rule.experts, like)
+    theirs = Routing(*internals.compute_routing(router, logits))
+    is_clear = rule.is_clear(logits, bias)
+    dense = [each.dense(rule.experts)[is_clear] for each in (top_k(logits, bias), theirs)]
+    return bool(is_clear.any()) and theirs.ids.shape[1] == rule.top_k and _are_close(*dense)
 
-    bias = _bias(router)
-    return choose_alike(functools.partial(top_k, bias=bias), theirs, top_k.rule, bias, like)
+
+def _are_close(got: torch.Tensor, expected: torch.Tensor) -> bool:
+    errors = (got.float() - expected).norm(dim=1)
+    return bool((errors <= _TOLERANCE * expected.float().norm(dim=1)).all())
 
 
 def _bias(router: Any) -> torch.Tensor | None:

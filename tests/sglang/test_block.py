@@ -62,10 +62,6 @@ def test_recorded_calls_match_the_reference_before_and_after_an_update(tmp_path,
     dispatcher = block.experts.quant_method.dispatcher
     assert dispatcher.backend.name == {"cuda": "hopper", "cpu": "reference"}[device]
     assert (dispatcher.layer.shape.experts, block.experts.top_k) == (256 + is_fused, 8 + is_fused)
-    from mxfp4_moe_plugin.sglang.router import take_routers
-
-    take_routers([(block, block.experts)])
-    assert hasattr(block.topk.topk_config, "mxfp4_moe_top_k") == (device == "cuda")
     buffers = [inputs(tokens, hidden, device) for tokens in sizes]
     calls = [record(block, x) for x in buffers]
 

@@ -108,8 +108,7 @@ def serve_and_update(server, tmp_path, backend):
     )
     assert server.plans().startswith(f"backend {backend}, precision bf16, 17 experts")
     assert "shared expert fused; plugin" in server.plans()
-    router = "our top-k" if backend == "hopper" else "SGLang's (ours is for the hopper backend)"
-    assert f"mxfp4_moe router: {router}" in server.log.read_text()
+    assert "mxfp4_moe router: SGLang's" in server.log.read_text()
     assert "Online mxfp4_moe quantization" not in server.log.read_text()
     assert agreement_with(CHECKPOINT, server, tmp_path).holds
 
@@ -216,7 +215,6 @@ def test_gpt_oss(tmp_path):
     with launch("sglang", folder, [*flags, f"--admin-api-key={key}"], variables, log) as run:
         server, new = replace(run.wait_until_ready(900), key=key), replace(model, seed=1)
         assert server.plans().startswith("backend hopper, precision bf16, 8 experts")
-        assert "mxfp4_moe router: our top-k" in log.read_text()
         assert agreement_with(model, server, tmp_path).holds
         update = {"model_path": str(new.write(tmp_path / "new"))}
         assert server.request("/update_weights_from_disk", update)["success"]

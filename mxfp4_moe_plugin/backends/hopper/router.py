@@ -61,7 +61,7 @@ class TopK:
 
     @staticmethod
     def why_not(rule: RoutingRule) -> str | None:
-        if rule.experts > MAX_EXPERTS or rule.slots > MAX_TOP_K:
+        if rule.experts > MAX_EXPERTS or rule.top_k > MAX_TOP_K:
             return f"it has over {MAX_EXPERTS} experts, or chooses over {MAX_TOP_K}"
         if rule.scoring == "softmax" and (rule.has_bias or rule.groups > 1):
             return "it has a softmax with a bias or with groups"
@@ -77,8 +77,6 @@ class TopK:
         constants = {
             "EXPERTS": rule.experts,
             "TOP_K": rule.top_k,
-            "SLOTS": rule.slots,
-            "SHARED_WEIGHT": float(rule.shared_weight or 0),
             "SIGMOID": rule.scoring == "sigmoid",
             "RENORMALIZE": bool(rule.renormalize),
             "SCALE": float(rule.scale),
@@ -96,7 +94,7 @@ class TopK:
         is_padding: torch.Tensor | None = None,
     ) -> Routing:
         """`bias` is float32 and `is_padding` bool, both dense. Padding gets id -1 and weight 0."""
-        tokens, size = len(logits), (len(logits), self.rule.slots)
+        tokens, size = len(logits), (len(logits), self.rule.top_k)
         if logits.shape != (tokens, self.rule.experts):
             raise UsageError(f"expected {self.rule.experts} logits a token, not {logits.shape}")
         logits = logits if logits.stride(1) == 1 else logits.contiguous()

@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import replace
 
 import pytest
 import torch
@@ -23,7 +22,6 @@ RULES = {
     "qwen2": RoutingRule(60, 4, renormalize=False),
     "all-chosen": RoutingRule(2, 2, "sigmoid"),
 }
-RULES["deepseek-v3-fused"] = replace(RULES["deepseek-v3"], shared_weight=1.0)
 EACH_RULE = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 
 
@@ -41,8 +39,7 @@ def by_hand(rule, logits, bias):
     rivals = sorted(i for group in groups[: rule.kept_groups] for i in group)
     winners = sorted(rivals, key=lambda i: -biased[i])[: rule.top_k]
     total = sum(scores[i] for i in winners) if rule.renormalize else 1
-    shared = {} if rule.shared_weight is None else {rule.experts: rule.shared_weight}
-    return {i: rule.scale * scores[i] / total for i in winners} | shared
+    return {i: rule.scale * scores[i] / total for i in winners}
 
 
 def random_inputs(rule, tokens, dtype=torch.bfloat16):
@@ -84,9 +81,9 @@ def test_every_row_gets_distinct_experts_unless_it_is_padding(rule):
     assert (ids[0] == -1).all()
     assert (weights[0] == 0).all()
     assert all(len(set(row) & set(range(rule.experts))) == rule.top_k for row in ids[1:].tolist())
-    assert weights[1, : rule.top_k].isnan().all()
+    assert weights[1].isnan().all()
     assert torch.equal(weights[6], clean.weights[6])
-    assert top_k(logits[:0], bias).ids.shape == (0, rule.slots)
+    assert top_k(logits[:0], bias).ids.shape == (0, rule.top_k)
 
 
 @pytest.mark.gpu
@@ -121,8 +118,7 @@ def test_rounding_never_changes_a_clear_choice(rule):
 def test_the_largest_compile_without_spills():
     widest = RoutingRule(1024, 32, "sigmoid", has_bias=True, groups=32, kept_groups=2)
     assert TopK.why_not(widest) is None
-    fused = RULES["deepseek-v3-fused"]
-    for source in (TopK.source(widest), TopK.source(fused), Gate.source(1024, 16384)):
+    for source in (TopK.source(widest), Gate.source(1024, 16384)):
         report = nvrtc.compile_source(source).log
         assert set(re.findall(r"(\d+) bytes stack frame", report)) == {"0"}, report
 
@@ -131,7 +127,6 @@ def test_the_largest_compile_without_spills():
     ("rule", "reason"),
     [
         (RoutingRule(2048, 8), "over 1024 experts"),
-        (RoutingRule(64, 32, "sigmoid", shared_weight=1.0), "chooses over 32"),
         (RoutingRule(160, 6, groups=8, kept_groups=3), "softmax with a bias or with groups"),
         (RoutingRule(96, 6, "sigmoid", has_bias=True, groups=3), "3 groups of 96"),
         (RoutingRule(64, 6, "sigmoid", groups=8), "best expert alone"),

@@ -8,7 +8,7 @@ struct TopKArgs {
   const void* logits;      // [tokens, EXPERTS]
   const float* bias;       // [EXPERTS], with HAS_BIAS
   const bool* is_padding;  // [tokens], or null
-  float* weights;          // [tokens, SLOTS]
+  float* weights;          // [tokens, TOP_K]
   int* ids;
   long long row_stride;  // of `logits`
   int tokens;
@@ -20,8 +20,7 @@ struct TopKArgs {
 constexpr int GROUP_EXPERTS = EXPERTS / GROUPS, GROUP_LANES = WARP / GROUPS;
 constexpr int LANE_EXPERTS = ceil_div(GROUP_EXPERTS, GROUP_LANES);
 static_assert(EXPERTS % GROUPS == 0 && WARP % GROUPS == 0, "groups share the lanes evenly");
-static_assert(SLOTS <= WARP && TOP_K <= KEPT_GROUPS * GROUP_EXPERTS, "a lane keeps each winner");
-static_assert(SLOTS == TOP_K || SLOTS == TOP_K + 1, "a shared expert may follow the winners");
+static_assert(TOP_K <= WARP && TOP_K <= KEPT_GROUPS * GROUP_EXPERTS, "a lane keeps each winner");
 static_assert(SIGMOID || (!HAS_BIAS && GROUPS == 1), "softmax is ranked by its logits");
 
 #define LOWEST __int_as_float(0xFF800000)  // minus infinity
@@ -119,12 +118,9 @@ DEVICE void choose_experts(const TopKArgs& args, Widen widen) {
     for (const float score : scores) sum += __expf(score - top);
     weight = __fdividef(weight, warp_sum(sum));
   }
-  if (lane < SLOTS) {
-    const bool is_shared = SLOTS > TOP_K && lane == TOP_K;
-    args.weights[token * SLOTS + lane] = is_padding  ? 0
-                                         : is_shared ? SHARED_WEIGHT
-                                                     : weight * SCALE;
-    args.ids[token * SLOTS + lane] = is_padding ? -1 : is_shared ? EXPERTS : expert;
+  if (lane < TOP_K) {
+    args.weights[token * TOP_K + lane] = is_padding ? 0 : weight * SCALE;
+    args.ids[token * TOP_K + lane] = is_padding ? -1 : expert;
   }
 }
 
