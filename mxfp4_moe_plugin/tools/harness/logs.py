@@ -13,6 +13,7 @@ _TAIL_LINES = 80  # vLLM's tracebacks are deep
 _STOCK_BACKEND = (
     r"Using (\S+(?: \S+)? (?:MoE backend|backend(?= for \S*mxfp4)))"
     r"|  moe +\| +\d+ \| (\w+)"  # a row of vLLM's table of backends, since 0.36
+    r"|MXFP4 experts for (.+) \(layer: "  # SGLang's
 )
 
 
@@ -34,7 +35,7 @@ def plugin_record(log: Path) -> "Record | None":
 
 def stock_backend(log: Path) -> str | None:
     found = re.search(_STOCK_BACKEND, _text(log))
-    return found[1] or found[2] if found else None
+    return found[1] or found[2] or found[3] if found else None
 
 
 def _text(log: Path) -> str:

@@ -12,10 +12,11 @@ from mxfp4_moe_plugin.tools.harness import logs
             "INFO   moe       |  30 | MarlinExperts [w=mxfp4, a=none] | layers.[2-31]",
             "MarlinExperts",
         ),
+        ("Preparing MXFP4 experts for Marlin backend (layer: mlp.experts)...", "Marlin backend"),
         ("INFO Using FLASH_ATTN_MLA attention backend", None),
     ],
 )
-def test_stocks_kernel_is_found_as_each_vllm_names_it(tmp_path, line, backend):
+def test_stocks_kernel_is_found_as_each_engine_names_it(tmp_path, line, backend):
     (log := tmp_path / "log").write_bytes(b"\xff\n" + line.encode())
     assert logs.stock_backend(log) == backend
 
