@@ -100,9 +100,11 @@ def routes_alike(top_k: TopK, router: Any, like: torch.Tensor) -> bool:
     rule, bias = top_k.rule, _bias(router)
     logits = trial_input(_TRIAL_TOKENS, rule.experts, like)
     theirs = Routing(*internals.compute_routing(router, logits))
+    if theirs.ids.shape[1] != rule.top_k:  # a further slot may name no routed expert
+        return False
     is_clear = rule.is_clear(logits, bias)
     dense = [each.dense(rule.experts)[is_clear] for each in (top_k(logits, bias), theirs)]
-    return bool(is_clear.any()) and theirs.ids.shape[1] == rule.top_k and _are_close(*dense)
+    return bool(is_clear.any()) and _are_close(*dense)
 
 
 def _are_close(got: torch.Tensor, expected: torch.Tensor) -> bool:

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 from mxfp4_moe_plugin.core.routing import Routing
 from tests.backends.hopper.test_router import RULES, random_inputs, top_k_of
@@ -66,6 +67,20 @@ def test_a_router_that_has_changed_since_start_up_is_vllms_again():
             with mock.patch.object(router, name, value), mock.patch.object(stock, name, value):
                 got, expected = (each.select_experts(logits, logits) for each in (router, stock))
             torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+@on_cpu
+def test_a_router_that_adds_a_slot_is_not_alike():
+    from mxfp4_moe_plugin.vllm import internals
+    from mxfp4_moe_plugin.vllm.router import routes_alike
+
+    def route(router, logits):
+        weights, ids = logits.softmax(1).topk(rule.top_k)
+        return pad(weights, (0, 1), value=1), pad(ids.int(), (0, 1), value=rule.experts)
+
+    rule = RULES["gpt-oss"]
+    with layers.engine_context(), mock.patch.object(internals, "compute_routing", route):
+        assert not routes_alike(mock.Mock(rule=rule), stock_router(rule, None), torch.empty(0))
 
 
 @on_cpu
