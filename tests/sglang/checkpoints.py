@@ -118,7 +118,7 @@ class Checkpoint:
         def matrix(*size):
             return (noise(*size) * 0.8 / size[1] ** 0.5).bfloat16()
 
-        for name, tensor in _all_but_mlps().items():
+        for name, tensor in all_but_mlps().items():
             if not name.startswith("model.layers."):
                 yield name, tensor
             elif name.startswith("model.layers.0."):
@@ -144,6 +144,6 @@ def shuffled(weight):
 
 
 @functools.cache
-def _all_but_mlps():
+def all_but_mlps():
     tensors = TinyModel(layout="plain", intermediate=32).tensors()
     return {name: tensor for name, tensor in tensors.items() if ".mlp." not in name}

@@ -16,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -23,6 +24,7 @@ import torch
 
 from mxfp4_moe_plugin.tools.harness.launch import ONE_HOST
 from tests.forking import forked_subprocesses
+from tests.sglang.checkpoints import all_but_mlps
 
 OVERLAY = Path(sys.prefix, "sglang-overlay")
 _PATHS = [str(OVERLAY), str(Path(__file__).with_name("site"))]
@@ -98,11 +100,11 @@ def _cpu_worker():
 def _start_worker(device):
     worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with mock.patch.dict(os.environ, environment(device)):
-        worker.submit(_preload).result()
+        worker.submit(_preload, device).result()
     return worker
 
 
-def _preload():
+def _preload(device):
     sys.path[:0] = _PATHS  # multiprocessing has replaced the path with pytest's
     gc.disable()
     try:
@@ -110,8 +112,29 @@ def _preload():
             importlib.import_module(f"sglang.srt.{name}")
     except ModuleNotFoundError as error:
         raise RuntimeError(f"{error}: `make install` puts SGLang in {OVERLAY}") from error
+    if device == "cpu":  # or each forked test would do these anew
+        importlib.import_module("mcp")  # for the servers
+        all_but_mlps()
+        _narrow_the_hooks_search()
     gc.freeze()
     gc.enable()
+
+
+def _narrow_the_hooks_search():
+    """For each hook, SGLang searches every module for imports of the function that it wraps.
+
+    After a fork that copies most of the heap. Only its modules and ours for it can have any.
+    """
+    from sglang.srt.plugins import hook_registry
+
+    propagate = hook_registry._propagate_patch
+
+    def propagate_nearby(*arguments):
+        modules = {name: module for name, module in sys.modules.copy().items() if "sglang" in name}
+        with mock.patch.object(hook_registry, "sys", SimpleNamespace(modules=modules)):
+            return propagate(*arguments)
+
+    hook_registry._propagate_patch = propagate_nearby
 
 
 def _fork_ranks(call, ranks, meeting_place):
