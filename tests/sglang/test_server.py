@@ -34,7 +34,10 @@ SMALL_SERVER = (
 )
 FLAGS = ("--quantization=mxfp4_moe", "--enable-metrics", *SMALL_SERVER)
 FLAGS_BY_BACKEND = {
-    "reference": ("--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule"),
+    "reference": (
+        *("--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule"),
+        "--sleep-on-idle",  # or the scheduler spins, on a core that the test needs
+    ),
     "hopper": (
         *("--attention-backend=triton", "--sampling-backend=pytorch", "--chunked-prefill-size=128"),
         *("--cuda-graph-max-bs-decode=4", "--cuda-graph-bs-prefill", "32", "128"),

@@ -126,7 +126,7 @@ ON_THE_CPU = {
     "vllm": ("--enforce-eager --gpu-memory-utilization=0.05", CPU_TRIAL.environment),
     "sglang": (
         "--device=cpu --attention-backend=torch_native --grammar-backend=none "
-        "--disable-overlap-schedule --skip-server-warmup",
+        "--disable-overlap-schedule --skip-server-warmup --sleep-on-idle",
         sglang_environment(),
     ),
 }
