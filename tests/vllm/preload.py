@@ -1,6 +1,7 @@
 """What the fork server does, once, for every process that runs vLLM on the CPU."""
 
 import gc
+import time
 from importlib import import_module
 
 _MODULES = (
@@ -14,6 +15,13 @@ _MODULES = (
     "mxfp4_moe_plugin.vllm.method",
     "pytest",
 )
+_freeze = gc.freeze
+
+
+def freeze_survivors():
+    """Between tests: what they imported would slow every later engine's collections."""
+    gc.collect()
+    _freeze()
 
 
 def _import_all():
@@ -34,3 +42,6 @@ gc.freeze()
 gc.freeze = gc.unfreeze = lambda: None
 # It would also import itself anew to inspect each kind of model, lest that start CUDA.
 import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda call: call()
+# A rank that waits for a message would spin, on a core that the others need.
+_messages = import_module("vllm.distributed.device_communicators.shm_broadcast")
+_messages.sched_yield = lambda: time.sleep(0.001)

@@ -14,11 +14,12 @@ import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 from mxfp4_moe_plugin.tools.demo.server import LOCAL_ENVIRONMENT
 from mxfp4_moe_plugin.tools.demo.target import CPU_TRIAL, GPU_DEFAULT_MODE
@@ -77,6 +78,9 @@ class _Worker:
         if failure := self._pool.submit(_call, *call).result():
             pytest.fail(failure, pytrace=False)
 
+    def freeze_survivors(self):
+        self._pool.submit(_freeze_survivors).result()
+
     def stop(self):
         with suppress(ProcessLookupError):
             os.kill(self._pid, signal.SIGKILL)  # an ordinary exit can hang in NCCL
@@ -90,6 +94,8 @@ def _in_worker(platform, test):
             _workers[platform] = _Worker(platform)
         try:
             _workers[platform].run(test, arguments)
+            if platform == "cpu":
+                _workers[platform].freeze_survivors()
         except BrokenProcessPool:
             del _workers[platform]
             raise
@@ -109,10 +115,21 @@ def _in_new_worker(platform, test):
     return run
 
 
+def _freeze_survivors():
+    importlib.import_module("tests.vllm.preload").freeze_survivors()
+
+
+@contextmanager
+def _forking():
+    """Each server and rank would trace vLLM's small compiled functions, to run them eagerly."""
+    with forked_subprocesses(), torch.compiler.set_stance("force_eager"):
+        yield
+
+
 def _call(module, name, arguments, fork_subprocesses):
     """The traceback if the test fails, as text: not every exception can be pickled."""
     try:
-        with forked_subprocesses() if fork_subprocesses else nullcontext():
+        with _forking() if fork_subprocesses else nullcontext():
             getattr(importlib.import_module(module), name).__wrapped__(**arguments)
     except (Exception, pytest.fail.Exception):
         return traceback.format_exc()
