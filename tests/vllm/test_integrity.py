@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -22,18 +23,19 @@ NEXT = replace(MODEL, seed=1)
 NORM = "model.layers.1.post_attention_layernorm.weight"
 SCALE = "model.layers.2.mlp.experts.5.up_proj.weight_scale"
 MODES = pytest.mark.parametrize("mode", ["layerwise", "direct"])
+tensors_of = cache(TinyModel.tensors)  # each faulty checkpoint would draw and quantise them anew
 
 
 def write_changed(folder, model, changes, config=None):
     """None leaves a tensor out."""
-    tensors = {name: new for name, new in (model.tensors() | changes).items() if new is not None}
+    tensors = {name: new for name, new in (tensors_of(model) | changes).items() if new is not None}
     save_checkpoint(folder, config or model.config(), tensors)
     return str(folder)
 
 
 def with_nan_scale(folder):
     """A fault that no header shows."""
-    return write_changed(folder, NEXT, {SCALE: torch.full_like(NEXT.tensors()[SCALE], 255)})
+    return write_changed(folder, NEXT, {SCALE: torch.full_like(tensors_of(NEXT)[SCALE], 255)})
 
 
 def reload(llm, path):
