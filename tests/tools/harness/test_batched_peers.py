@@ -18,6 +18,7 @@ from mxfp4_moe_plugin.tools.harness.implementations import PEERS
 from mxfp4_moe_plugin.tools.harness.workloads import Geometry, choose_batched_workloads
 from mxfp4_moe_plugin.tools.layer_bench.batched_trial import BatchedTrial
 from tests.tools.harness.helpers import CPU, outcomes_of
+from tests.vllm.worker import on_fresh_cpu
 
 GEOMETRY = Geometry("tiny-ep4", experts=8, hidden=384, intermediate=128, top_k=2, ranks=4)
 WORKLOADS = choose_batched_workloads([GEOMETRY], [2, 40])
@@ -101,7 +102,6 @@ class TrialWithoutKernels(BatchedTrial):
         return super().__call__(lock)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("peer", "kernel", "errors"),
     [
@@ -109,8 +109,8 @@ class TrialWithoutKernels(BatchedTrial):
         ("humming_fp8_g128", "BatchedHummingGroupedExperts", (0.02, 0.06)),
     ],
 )
-def test_vllms_batched_experts_get_the_rows_as_they_need_them(monkeypatch, peer, kernel, errors):
-    monkeypatch.setenv("MXFP4_MOE_CPU_TRIAL", "1")
+@on_fresh_cpu
+def test_vllms_batched_experts_get_the_rows_as_they_need_them(peer, kernel, errors):
     trial = TrialWithoutKernels(CPU, PEERS[peer], GEOMETRY, WORKLOADS, copies=2)
     (outcome,) = outcomes_of([trial], jobs=1, gpu_bytes=0, timeout=600)
     assert outcome.failure is None, outcome.log
