@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -27,4 +28,8 @@ def quicker_interpreter():
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
         monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        # It tests each integer result for overflow, and outside debug mode drops the answer.
+        builder = interpreter.interpreter_builder
+        options = replace(builder.options, sanitize_overflow=builder.options.debug)
+        monkeypatch.setattr(builder, "options", options)
         yield
