@@ -30,7 +30,7 @@ quick: lint
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check $(SOURCES)
 	$(VENV)/bin/ruff format --check $(SOURCES)
-	$(VENV)/bin/mypy
+	$(VENV)/bin/mypy --num-workers auto
 
 install: $(VENV)/installed $(VENV)/oldest-vllm-installed $(VENV)/sglang-installed $(VENV)/deploy-tools-installed
 
